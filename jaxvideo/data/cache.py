@@ -12,8 +12,8 @@ import platformdirs
 from tqdm.auto import tqdm
 
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import atomic_file
 from jaxvideo.storage import AnyPath, BucketPath
+from jaxvideo.storage.files import atomic_file
 
 _VERSION = 2
 _WORTH_KEEPING_FILES, _WORTH_KEEPING_BYTES = 32, 2**26

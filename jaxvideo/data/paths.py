@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import list_files
 from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage.files import list_files
 
 DataPath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, int]
 

@@ -14,8 +14,8 @@ from jaxvideo.data.paths import parquet_files
 from jaxvideo.data.schema import FIRST_SIZE_KEY
 from jaxvideo.data.writer import open_parquet
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import check_writable, list_files
 from jaxvideo.storage import on_disk
+from jaxvideo.storage.files import check_writable, list_files
 
 _SOURCE_KEY = b"jaxvideo.repacked_from"
 _FILES_AT_ONCE = 2  # each may hold a page of 600 MB

@@ -28,8 +28,8 @@ from jaxvideo.data.schema import (
     tensor_names,
 )
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import atomic_file
 from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage.files import atomic_file
 
 _SOUND = (AUDIO, AUDIO_TEXT)  # a clip without sound has neither
 

@@ -13,9 +13,9 @@ from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoRef
 from jaxtyping import UInt8
 
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import atomic_file, check_writable
 from jaxvideo.media.sound import Sound
 from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage.files import atomic_file, check_writable
 
 # Players guess the matrix of an untagged video from its size, so the tags state the one that we convert with.
 _H264 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "color_range": "tv"}

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from jaxvideo.errors import InputError
 from jaxvideo.media import HeldClip
-from jaxvideo.media.files import list_files
 from jaxvideo.preprocessing.manifests import Entry, manifests_among, read_manifest
 from jaxvideo.preprocessing.names import SUFFIXES, is_media, name_key
+from jaxvideo.storage.files import list_files
 
 MAX_CAPTION_BYTES = 100_000
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell what UTF-8 cannot

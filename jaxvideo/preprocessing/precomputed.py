@@ -16,13 +16,13 @@ from jaxvideo.data.paths import precomputed_folder
 from jaxvideo.data.schema import AUDIO, AUDIO_RATE, LATENT, TEXT, frame_rate
 from jaxvideo.data.torch_files import read_torch_file
 from jaxvideo.errors import InputError, blaming
-from jaxvideo.media.files import list_files
 from jaxvideo.models.family import Family
 from jaxvideo.preprocessing.encode import captions_at_once, text_columns
 from jaxvideo.preprocessing.store import REPORT, Record, Row, open_store
 from jaxvideo.preprocessing.summary import Summary
 from jaxvideo.runs import open_model
 from jaxvideo.storage import locate, on_disk
+from jaxvideo.storage.files import list_files
 
 logger = logging.getLogger(__name__)
 

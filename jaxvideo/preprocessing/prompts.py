@@ -14,13 +14,13 @@ from jaxvideo.data.parquet_file import index_file
 from jaxvideo.data.schema import NEGATIVE_CAPTION, NEGATIVE_TEXT, SPLIT_KEY, TEXT, tensor_columns
 from jaxvideo.errors import InputError
 from jaxvideo.inference.prompts import Prompt, read_prompts
-from jaxvideo.media.files import check_writable
 from jaxvideo.models.family import Family
 from jaxvideo.preprocessing.encode import embed
 from jaxvideo.preprocessing.store import open_store
 from jaxvideo.preprocessing.summary import Summary
 from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.storage import AnyPath
+from jaxvideo.storage.files import check_writable
 
 
 def preprocess_prompts(family: Family, input: Path, output: AnyPath) -> Summary:

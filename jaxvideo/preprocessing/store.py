@@ -21,12 +21,12 @@ from jaxvideo.data.provenance import stores_normalised
 from jaxvideo.data.schema import STATISTICS_KEY
 from jaxvideo.data.source import fingerprint_of
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import PARTIAL_FILES, atomic_file, check_writable, write_atomically
 from jaxvideo.models.family import Family, latent_statistics
 from jaxvideo.models.folder import read_json
 from jaxvideo.preprocessing.team import Team, open_team
 from jaxvideo.runs.claims import claimed
 from jaxvideo.storage import AnyPath, cache_folder, in_parallel
+from jaxvideo.storage.files import PARTIAL_FILES, atomic_file, check_writable, write_atomically
 
 Row = dict[str, Any]
 Record = dict[str, Any]

@@ -15,8 +15,8 @@ import jax
 
 from jaxvideo import cluster
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import write_atomically
 from jaxvideo.storage import AnyPath
+from jaxvideo.storage.files import write_atomically
 
 Item = TypeVar("Item")
 

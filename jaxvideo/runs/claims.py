@@ -13,8 +13,8 @@ import filelock
 
 from jaxvideo import cluster
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import write_atomically
 from jaxvideo.storage import AnyPath, BucketPath
+from jaxvideo.storage.files import write_atomically
 
 logger = logging.getLogger(__name__)
 

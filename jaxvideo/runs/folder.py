@@ -13,10 +13,10 @@ from typing import Any
 
 from jaxvideo import cluster
 from jaxvideo.errors import InputError
-from jaxvideo.media.files import write_atomically
 from jaxvideo.runs.claims import LOCK, TOKEN, claimed
 from jaxvideo.runs.outbox import Outbox
 from jaxvideo.storage import AnyPath, in_parallel
+from jaxvideo.storage.files import write_atomically
 
 COMMIT_MARKER = "commit_success.txt"
 """What orbax writes last."""

@@ -9,11 +9,11 @@ from jaxvideo import cluster
 from jaxvideo.data import Loader
 from jaxvideo.errors import InputError
 from jaxvideo.inference.pipeline import Pipeline
-from jaxvideo.media.files import write_atomically
 from jaxvideo.runs.checkpoints import TIMED_KEPT, Checkpoint
 from jaxvideo.runs.export import export
 from jaxvideo.runs.folder import RunFolder, check_disk
 from jaxvideo.storage import AnyPath, local, locate
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.batches import open_loader
 from jaxvideo.train.cast import open_cast
 from jaxvideo.train.config import RunConfig

@@ -6,8 +6,8 @@ import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
-from jaxvideo.media.files import write_atomically
 from jaxvideo.runs.folder import RunFolder
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, as_yaml
 from jaxvideo.train.report import Report

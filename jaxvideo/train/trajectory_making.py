@@ -22,13 +22,13 @@ from jaxvideo.hardware import compute_dtype
 from jaxvideo.inference.denoising import Denoising
 from jaxvideo.inference.pipeline import Pipeline, sampling_mesh
 from jaxvideo.inference.prompts import Prompt
-from jaxvideo.media.files import write_atomically
 from jaxvideo.models.folder import read_json
 from jaxvideo.runs import pin
 from jaxvideo.runs.claims import claimed
 from jaxvideo.runs.folder import check_disk
 from jaxvideo.runs.record import check_version
 from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.cast import Cast
 from jaxvideo.train.methods.base import Setup
 from jaxvideo.train.methods.kd import Kd

@@ -21,12 +21,12 @@ from jaxvideo.inference.denoising import encode_image, encode_prompts
 from jaxvideo.inference.prompts import Prompt, read_prompts
 from jaxvideo.inference.video import Decoder, Video
 from jaxvideo.media import write_video
-from jaxvideo.media.files import write_atomically
 from jaxvideo.runs.export import write_lora, write_model
 from jaxvideo.runs.folder import RunFolder, numbered_entries
 from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.runs.staging import is_whole, remove_folder
 from jaxvideo.storage import AnyPath, local, locate
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.batches import open_loader
 from jaxvideo.train.config import Validation
 from jaxvideo.train.trainer import Trainer

@@ -11,10 +11,10 @@ from jaxtyping import Float
 from jaxvideo import cluster
 from jaxvideo.data import Loader
 from jaxvideo.inference.prompts import Prompt
-from jaxvideo.media.files import write_atomically
 from jaxvideo.models.folder import read_json
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.record import SamplingRecord
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)

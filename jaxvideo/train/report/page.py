@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from pathlib import Path
 
-from jaxvideo.media.files import write_atomically
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.storage import locate
+from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, as_yaml
 from jaxvideo.train.report.curves import Curve, chart
