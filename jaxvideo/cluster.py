@@ -6,7 +6,6 @@ import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -25,6 +24,12 @@ _SECONDS_TO_MISS_A_HOST = 60
 def start() -> None:
     """Set the process up, and join the other hosts if there are any. Call it before touching a device."""
     process.configure()
+    _join()
+    if not jax.distributed.is_initialized() or jax.process_count() == 1:
+        process.keep_compilations()
+
+
+def _join() -> None:
     if jax.distributed.is_initialized() or (options := joining_options(os.environ, _has_tpu())) is None:
         return
     # JAX's own SIGTERM handler only takes a note, which would leave every command but `train` deaf to the signal.
@@ -131,5 +136,5 @@ def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
 
 
 def _has_tpu() -> bool:
-    chips = any(Path("/dev").glob("accel[0-9]*")) or any(Path("/dev/vfio").glob("[0-9]*"))
-    return chips and importlib.util.find_spec("libtpu") is not None and "tpu" in (os.getenv("JAX_PLATFORMS") or "tpu")
+    is_wanted = "tpu" in (os.getenv("JAX_PLATFORMS") or "tpu")
+    return is_wanted and importlib.util.find_spec("libtpu") is not None and process.has_tpu()

@@ -1,5 +1,6 @@
 """What devices can do: those at hand, or those that a name such as `h100-8` stands for."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ import numpy as np
 import psutil
 
 from jaxvideo.errors import InputError
-from jaxvideo.process import gpu_memory_fraction
+from jaxvideo.process import gpu_memory_fraction, has_nvidia_gpu, has_tpu
 
 GIB = 2**30
 _GPUS_IN_A_HOST = 8
@@ -124,6 +125,23 @@ def compute_dtype(name: str = "auto") -> np.dtype:
     if name not in ("bfloat16", "float32"):
         raise InputError(f"dtype '{name}' is not one that models compute in. Use auto, bfloat16 or float32.")
     return jnp.dtype(name)
+
+
+def unusable_accelerator() -> str | None:
+    """What to do, if this machine has a GPU or a TPU, JAX has taken the CPU, and nobody asked for that."""
+    asked_for_cpu = (jax.config.values["jax_platforms"] or "").startswith("cpu") or os.getenv(
+        "JAX_PLATFORM_NAME"
+    ) == "cpu"
+    if asked_for_cpu or jax.default_backend() != "cpu":
+        return None
+    if has_nvidia_gpu():
+        return (
+            "This machine has an NVIDIA GPU that JAX cannot use. Install jaxvideo's `cuda` extra, which needs driver "
+            "580 and compute capability 7.5, or its `cuda12` extra for older ones. `nvidia-smi` shows the driver."
+        )
+    if has_tpu():
+        return "This machine has a TPU that JAX cannot use. Install the `tpu` extra, and end any process that holds it."
+    return None
 
 
 def device_memory_bytes() -> int:

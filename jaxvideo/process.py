@@ -2,8 +2,7 @@
 
 import logging
 import os
-
-import platformdirs
+from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
@@ -11,7 +10,7 @@ logger = logging.getLogger(__name__)
 _GPU_MEMORY_FRACTION = "0.92"
 _FRACTION_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to see both
 
-# XLA aborts on a flag that it does not know, so the tests start it with these. Only GPUs heed them. TPUs get none:
+# XLA aborts on a flag that it does not know, so the tests start it with these. TPUs get none:
 # JAX sets those that libtpu needs, and the rest are tuning that changes with each release.
 _XLA_FLAGS = {
     # Lets collectives, such as the gathering of a layer's weights, run while the GPU computes.
@@ -22,15 +21,25 @@ _XLA_FLAGS = {
     "xla_gpu_memory_limit_slop_factor": "115",
 }
 
+_NVIDIA_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/libcuda.so"))  # the driver, on Linux and on WSL
+_PCI_DEVICES = Path("/sys/bus/pci/devices")
+_TPU_PCI_IDS = ("0x0027", "0x0056", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")  # v2 to 7x
 _CACHE_BYTES = 2 * 2**30
 
 
 def configure() -> None:
-    """Set the GPU's memory share, XLA's flags and the compilation cache. Calling it again changes nothing."""
+    """On a machine with a GPU, set its memory share and XLA's flags. Calling it again changes nothing."""
+    if has_nvidia_gpu():
+        configure_gpu()
+
+
+def configure_gpu() -> None:
     if not any(name in os.environ for name in _FRACTION_VARIABLES):
         os.environ[_FRACTION_VARIABLES[0]] = _GPU_MEMORY_FRACTION
-    _add_flags()
-    _keep_compilations()
+    given = os.environ.get("XLA_FLAGS", "").strip()
+    if not given or given.startswith("--"):  # anything else names a file of flags
+        ours = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
+        os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
 
 
 def gpu_memory_fraction() -> float:
@@ -38,23 +47,28 @@ def gpu_memory_fraction() -> float:
     return float(next(filter(None, map(os.environ.get, _FRACTION_VARIABLES)), _GPU_MEMORY_FRACTION))
 
 
-def _add_flags() -> None:
-    given = os.environ.get("XLA_FLAGS", "").strip()
-    if not given or given.startswith("--"):  # anything else names a file of flags
-        ours = [f"--{name}={value}" for name, value in _XLA_FLAGS.items() if name not in given]
-        os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
+def has_nvidia_gpu() -> bool:
+    """Whether this process may use one, whatever JAX makes of it."""
+    is_present = any(file.exists() for file in _NVIDIA_FILES)
+    return is_present and os.getenv("CUDA_VISIBLE_DEVICES") not in ("", "-1")
 
 
-def _keep_compilations() -> None:
+def has_tpu() -> bool:
+    """Whether this machine has TPU chips, which are Google's PCI devices with these numbers."""
+    return any(
+        (device / "vendor").read_text().strip() == "0x1ae0" and (device / "device").read_text().strip() in _TPU_PCI_IDS
+        for device in _PCI_DEVICES.glob("*")
+    )
+
+
+def keep_compilations() -> None:
+    """Turn the compilation cache on. It is for a single host: joined ones that share a warm cache can hang."""
     import jax
+    import platformdirs
     from jax.experimental.compilation_cache import compilation_cache
 
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
-        return
-    # Only the first host writes to a cache, and GPU hosts tune each program together, so all must find it or none.
-    # Hosts that were joined by hand may not share a home folder.
-    if "JAX_COORDINATOR_ADDRESS" in os.environ:
         return
     folder = platformdirs.user_cache_path("jaxvideo") / "compiled"
     try:

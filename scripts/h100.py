@@ -36,7 +36,7 @@ def prepare() -> None:
     """Compile with the flags that training has. A cached program would report no registers."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
-    process.configure()
+    process.configure_gpu()
 
 
 def h100_devices(count: int) -> Sequence[jax.Device]:

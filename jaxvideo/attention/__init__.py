@@ -1,9 +1,10 @@
 """Dense, causal and video sparse attention on any mesh, in memory that grows linearly with the tokens."""
 
-from jaxvideo.attention.backends import KernelCheck, check_kernels
+from jaxvideo.attention.backends import KernelCheck, check_kernel_name, check_kernels, chosen_kernels
 from jaxvideo.attention.causal import Cache, CausalPattern, View, Visibility, block_attention
 from jaxvideo.attention.operators import cross_attention, dense_attention, self_attention, video_sparse_attention
 from jaxvideo.attention.patterns import Pattern, dense_pattern, describe_backend, sparse_pattern
+from jaxvideo.attention.policy import kernel_policy
 from jaxvideo.attention.remat import SAVE_ATTENTION
 
 __all__ = [
@@ -15,11 +16,14 @@ __all__ = [
     "View",
     "Visibility",
     "block_attention",
+    "check_kernel_name",
     "check_kernels",
+    "chosen_kernels",
     "cross_attention",
     "dense_attention",
     "dense_pattern",
     "describe_backend",
+    "kernel_policy",
     "self_attention",
     "sparse_pattern",
     "video_sparse_attention",

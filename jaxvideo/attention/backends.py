@@ -66,6 +66,16 @@ HOPPER_VARIANTS = tuple(map(_hopper, ("shared", "overlap", "fused")))
 """Taken only by name. The benchmark ranks them."""
 
 
+def check_kernel_name(name: str, *, has_sparse: bool = True) -> str:
+    if name not in {"auto", *(backend.name for backend in DENSE_BACKENDS)}:
+        require_known(name, has_sparse)
+    return name
+
+
+def chosen_kernels() -> dict[str, str]:
+    return {}
+
+
 def require_known(name: str, sparse: bool) -> None:
     names = ["auto", *(backend.name for backend in _backends(sparse))]
     if name not in names:

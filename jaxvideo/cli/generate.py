@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--sink-size", type=int, metavar="N", help="how many of those stay its first ones")
     parser.add_argument("--dtype", default="auto", help="auto (the default), bfloat16 or float32")
     parser.add_argument("--quant", choices=("fp8", "int8", "none"), help="8-bit products; default: as it was trained")
+    parser.add_argument("--attention-kernel", default="auto", metavar="NAME", help="default: the fastest that is right")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -54,7 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     for path in paths:
         check_video_path(path)
     pipeline = jaxvideo.Pipeline.from_pretrained(
-        arguments.model, arguments.dtype, loras=arguments.lora, loras_2=arguments.lora_2, quant=arguments.quant
+        arguments.model,
+        arguments.dtype,
+        loras=arguments.lora,
+        loras_2=arguments.lora_2,
+        quant=arguments.quant,
+        attention_kernel=arguments.attention_kernel,
     )
     for video, path in zip(pipeline.streams(prompts), paths, strict=True):
         if cluster.is_leader():

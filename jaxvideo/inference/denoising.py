@@ -15,7 +15,7 @@ from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from jaxvideo import cluster
-from jaxvideo.attention import Cache, Pattern, View
+from jaxvideo.attention import Cache, Pattern, View, kernel_policy
 from jaxvideo.diffusion.guidance import JointGuidance, guided_velocity
 from jaxvideo.diffusion.noise import HORIZON, snap
 from jaxvideo.diffusion.samplers import SolverState, Step, advance
@@ -57,6 +57,7 @@ def denoise(
     dtype: np.dtype,
     noise: Latents | None = None,
     first_frames: Sequence[np.ndarray] | None = None,
+    attention_kernel: str | None = None,
 ) -> Iterator[Latents]:
     """Stored-form latents for each prompt, made one at a time on each group of devices.
 
@@ -69,7 +70,7 @@ def denoise(
         images = None if first_frames is None else np.stack([first_frames[row] for row in rows])
         noises = jax.tree.map(lambda stream: np.broadcast_to(stream, (ways, *stream.shape)), noise)
         batch = [prompts[row] for row in rows]
-        blocks = Denoising(family, experts, record, batch, texts, mesh, dtype, images).blocks(noises)
+        blocks = Denoising(family, experts, record, batch, texts, mesh, dtype, images, attention_kernel).blocks(noises)
         whole = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), *blocks)
         yield from (jax.tree.map(operator.itemgetter(row), whole) for row in range(count))
 
@@ -87,8 +88,10 @@ class Denoising:
         mesh: Mesh,
         dtype: np.dtype,
         first_frames: np.ndarray | None = None,
+        attention_kernel: str | None = None,
     ) -> None:
         self._family, self._experts, self._record, self._mesh, self._dtype = family, experts, record, mesh, dtype
+        self._kernels = functools.partial(kernel_policy, attention_kernel, gradients=False)
         self._shape = latent_shapes(family, record)
         tokens = math.prod(family.geometry.token_grid(Streams.of(self._shape).video))
         self._schedule = record.schedule(family.boundary, tokens)
@@ -114,7 +117,7 @@ class Denoising:
             own = None if noise is None else noise[:, :, frames.start : frames.stop]
             sample = deque(self._steps(own, (channels, len(frames), *size), draw, caches, view), maxlen=1)[0]
             yield self._stored(sample)
-            with jax.set_mesh(self._mesh):
+            with jax.set_mesh(self._mesh), self._kernels():
                 for expert in range(len(caches)) if frames.stop < length else ():
                     context = sample, causal.context_noise, level, self._seeds, draw + len(self._schedule) + 1
                     caches[expert] = _commit(
@@ -149,7 +152,7 @@ class Denoising:
             guidance, previous = record.guidance_of(expert), state.sample
             if expert != before:
                 jax.block_until_ready(previous)  # the expert before may have to leave the device
-            with jax.set_mesh(self._mesh):
+            with jax.set_mesh(self._mesh), self._kernels():
                 text = self._text if guidance > 1 or caches else self._text[:, :1]
                 inputs = state, step, text, self._images, guidance, self._seeds, number
                 past = (caches[expert], view) if caches else None

@@ -14,6 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxvideo import cluster
+from jaxvideo.attention import check_kernel_name
 from jaxvideo.diffusion.streams import Latents, Streams
 from jaxvideo.errors import InputError
 from jaxvideo.hardware import compute_dtype
@@ -23,6 +24,7 @@ from jaxvideo.inference.residence import ExpertsOnDemand
 from jaxvideo.inference.video import Decoder, Stream, Video
 from jaxvideo.media import write_image
 from jaxvideo.models.blueprint import Weights
+from jaxvideo.models.devices import require_accelerator
 from jaxvideo.models.family import Family, TextEncoder
 from jaxvideo.runs import open_model
 from jaxvideo.runs.loras import Lora, add_loras
@@ -57,12 +59,15 @@ class Settings(TypedDict, total=False):
 class Pipeline:
     """Turns prompts into videos. Weights load on first use, so that a wrong setting is refused at once."""
 
-    def __init__(self, family: Family, record: SamplingRecord, dtype: np.dtype, mesh: Mesh) -> None:
+    def __init__(
+        self, family: Family, record: SamplingRecord, dtype: np.dtype, mesh: Mesh, attention_kernel: str = "auto"
+    ) -> None:
         self.family = family
         self.record = record
         """The settings that a call uses unless it gives its own."""
         self.dtype = dtype
         self.mesh = mesh
+        self._attention_kernel = check_kernel_name(attention_kernel, has_sparse=record.sparsity is not None)
         self._decoder = Decoder(family, dtype)
 
     @classmethod
@@ -74,6 +79,7 @@ class Pipeline:
         loras: Sequence[Lora] = (),
         loras_2: Sequence[Lora] = (),
         quant: str | None = None,
+        attention_kernel: str = "auto",
     ) -> "Pipeline":
         """Open a hub id, a diffusers folder, a run folder or `tiny-wan`. Accelerators share each video's tokens.
 
@@ -81,14 +87,16 @@ class Pipeline:
         `loras` are for the high-noise one and those in `loras_2` for the other.
 
         `quant` is `fp8` or `int8` for matrix products in 8 bits, or `none`. By default it is as the model was trained.
+        `attention_kernel` names an attention backend, in place of the fastest one that passes its check.
         """
         cluster.start()
         family, record = open_model(model)
+        require_accelerator(family)
         record = add_loras(family, record, loras, loras_2)
         if quant is not None:
             record = record.parse(record.model_dump() | {"quant": None if quant == "none" else quant}, "The options")
         mesh = sampling_mesh()
-        return cls(family, record.keeping_gate(family), compute_dtype(dtype), mesh)
+        return cls(family, record.keeping_gate(family), compute_dtype(dtype), mesh, attention_kernel)
 
     def __call__(self, prompt: str, **settings: Unpack[Settings]) -> Video:
         """Generate one video."""
@@ -140,7 +148,7 @@ class Pipeline:
         model = self.family, self.experts, record
         if record.causal and jax.process_count() == 1:
             for prompt in prompts:
-                blocks = Denoising(*model, [prompt], texts, self.mesh, self.dtype).blocks(
+                blocks = Denoising(*model, [prompt], texts, self.mesh, self.dtype, None, self._attention_kernel).blocks(
                     None if noise is None else noise[None]
                 )
                 yield (block[0] for block in blocks), None
@@ -148,7 +156,7 @@ class Pipeline:
             images = (
                 [encode_image(self.family, prompt, record) for prompt in prompts] if prompts[0].image_path else None
             )
-            made = denoise(*model, prompts, texts, self.mesh, self.dtype, noise, images)
+            made = denoise(*model, prompts, texts, self.mesh, self.dtype, noise, images, self._attention_kernel)
             yield from (([video], audio) for video, audio in map(Streams.of, made))
 
     @property

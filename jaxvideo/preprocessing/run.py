@@ -12,6 +12,7 @@ from jaxvideo import cluster
 from jaxvideo.data import tfds
 from jaxvideo.errors import InputError
 from jaxvideo.media.read import MAX_SIDE
+from jaxvideo.models.devices import require_accelerator
 from jaxvideo.preprocessing.buckets import Buckets
 from jaxvideo.preprocessing.decode import decode_windows
 from jaxvideo.preprocessing.encode import encode_captions, encode_clips
@@ -56,6 +57,7 @@ def preprocess(
     cluster.start()
     input, output = on_disk(input, "--input"), locate(output)
     family, defaults = open_model(model)
+    require_accelerator(family)
     if output.suffix.lower() == ".parquet":
         return preprocess_validation(family, defaults, input, output)
     if input.is_file() and not is_manifest(input):

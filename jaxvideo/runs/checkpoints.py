@@ -54,6 +54,8 @@ class Facts:
     int8_base: bool = False
     origins: dict[str, Origin] = field(default_factory=dict)
     """`runs.pin(family)` of each role whose frozen weights the checkpoint leaves out."""
+    attention_kernels: dict[str, str] = field(default_factory=dict)
+    """The backend that ran each attention call on an accelerator, so that a resume takes the same ones."""
 
 
 class Checkpoint:

@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -13,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from jaxvideo.attention import check_kernel_name
 from jaxvideo.diffusion.noise import WeightingScheme
 from jaxvideo.models.family import Remat
 from jaxvideo.models.matrices import Quant
@@ -285,6 +287,9 @@ class Training(Settings):
     compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto"
     """`auto` is bfloat16 where the hardware has it. Weights that train, moments, the EMA and the loss are always
     float32."""
+    attention_kernel: Annotated[str, AfterValidator(check_kernel_name)] = "auto"
+    """`auto` checks and times the device's kernels on first use. Or give the name of an attention backend, such as
+    `triton`, for every call of its kind."""
 
     @property
     def global_batch_size(self) -> int:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxvideo import cluster
+from jaxvideo.attention import kernel_policy
 from jaxvideo.data import Loader
 from jaxvideo.errors import InputError
 from jaxvideo.inference.pipeline import Pipeline
+from jaxvideo.models.devices import require_accelerator
 from jaxvideo.runs.checkpoints import TIMED_KEPT, Checkpoint
 from jaxvideo.runs.export import export
 from jaxvideo.runs.folder import RunFolder, check_disk
@@ -62,6 +64,7 @@ def fit(config: RunConfig, *, dataset: Any = None, method: Method | None = None)
     method = method or config.method
     config = with_roles(config, method)
     cast = open_cast(config, checkpoint.facts if checkpoint else None)
+    require_accelerator(cast["student"].family)
     check_suited(config, method, cast)
     data = config.training.data.data_path if dataset is None else dataset
     loader = open_loader(config, method, cast["student"].family, data)
@@ -79,10 +82,13 @@ def fit(config: RunConfig, *, dataset: Any = None, method: Method | None = None)
     if run.steps()[-1:] != [config.training.loop.max_train_steps]:
         check_disk(run.path, trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run), "checkpoints")
     # A preparation can take hours, so it comes after every check.
-    if prepared := method.prepare(Setup(config, {}), cast, loader.source):
+    with kernel_policy(config.training.attention_kernel):
+        prepared = method.prepare(Setup(config, {}), cast, loader.source)
+    if prepared:
         loader = open_loader(config, prepared.method, trainer.family, prepared.rows, prepared.latents_per_row)
         trainer, validator = lay_out(prepared.method, loader)
-    with run.claimed():
+    recorded = checkpoint.facts.attention_kernels if checkpoint else None
+    with run.claimed(), kernel_policy(config.training.attention_kernel, recorded=recorded):
         if cluster.is_leader():
             write_atomically(run.config_file, as_yaml(as_tree(config)))
         logger.info("%s\nRun folder %s", trainer.program.summary(), run.path)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxvideo import cluster
+from jaxvideo.attention import chosen_kernels
 from jaxvideo.data import Batch, Loader
 from jaxvideo.errors import DivergenceError, InputError
 from jaxvideo.hardware import peak_flops
@@ -162,6 +163,7 @@ class Loop:
             ema_started=trainer.ema_started,
             sampling=trainer.record.stored(),
             healthy=self._watch is None or self._watch.healthy,
+            attention_kernels=chosen_kernels(),
             **trainer.program.holdings.frozen_facts,
         )
         self._writer.save(trainer.stored_state(), facts)

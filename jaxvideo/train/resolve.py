@@ -24,6 +24,7 @@ _MAY_CHANGE = (
     *(f"models.{role}.flow_shift" for role in Models.model_fields),
     "method.sampling_steps",
     "method.teacher_path_cache",
+    "training.attention_kernel",
     "training.loop.",
     "training.distributed.",
     "training.data.train_batch_size",

@@ -85,7 +85,8 @@ class FrameAttention(nnx.Module):
     def __call__(self, x: Video) -> Video:
         whole = constrain(self.to_qkv.pointwise(self.norm(x)), PartitionSpec())
         q, k, v = rearrange(whole, "b t h w (qkv c) -> qkv (b t) (h w) 1 c", qkv=3)
-        return x + self.proj.pointwise(constrain(dense_attention(q, k, v), PartitionSpec()).reshape(x.shape))
+        attended = dense_attention(q, k, v, "xla")  # no other backend takes a head this wide
+        return x + self.proj.pointwise(constrain(attended, PartitionSpec()).reshape(x.shape))
 
 
 class MidBlock(nnx.Module):
