@@ -26,6 +26,7 @@ from jaxvideo.diffusion.streams import Latents
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.signatures import Part
 from jaxvideo.models.tensors import Shapes
 
 if TYPE_CHECKING:
@@ -208,6 +209,8 @@ class Family(Protocol):
     """Prompts are cut at this many tokens."""
     default_settings: Mapping[str, Any]
     """Fields of the sampling record: a released model's published ones, else the family's size and rate."""
+    usual_sparsity: float
+    """For weights with a sparse-attention gate, if nothing records theirs. 0 if it is not known."""
     traits: Traits
     naming: Naming
     """Of the denoiser's files, and so of those that are exported."""
@@ -229,6 +232,10 @@ class Family(Protocol):
         It is [C, T, H, W] for a `channels` model, which datasets store as `first_frame_latent`, and [C, 1, H, W] for
         a `frame` model. Give a float32 autoencoder. Returns before the device is done.
         """
+        ...
+
+    def signature(self, part: Part) -> str:
+        """Of an encoder's weights, for `signatures.same_weights`. It fetches them if they are not on this disk."""
         ...
 
     def normalise(self, stored: Array) -> Array:

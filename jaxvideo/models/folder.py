@@ -1,16 +1,21 @@
 """Finding a diffusers folder on disk, in a bucket or on the Hugging Face hub."""
 
-import json
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath, BucketPath, local, locate
+from jaxvideo.models import hub
+from jaxvideo.models.json_files import read_json, read_object
+from jaxvideo.models.weight_files import is_needed, weight_files
+from jaxvideo.storage import BucketPath, local, locate
+
+__all__ = ["INDEX", "ModelFolder", "ReleasedShapes", "read_json"]
 
 INDEX = "model_index.json"
-_PICKLED = (".bin", ".pth")
+_IN_HUB_CACHE = re.compile(r"/models--[^/]+?--([^/]+)/snapshots/[^/]+$")
 _BUILT_IN = {"tiny-wan": Path(__file__).parent / "wan" / "tiny-wan"}
 
 
@@ -23,6 +28,8 @@ class ModelFolder:
     path: Path
     revision: str | None = None
     """The hub commit, for a hub model."""
+    link: str | None = field(default=None, compare=False)
+    """The last part of the path as it was given, before links were followed."""
 
     @classmethod
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> "ModelFolder":
@@ -34,9 +41,9 @@ class ModelFolder:
                 raise InputError(f"{path} has no {INDEX}, so it is not a whole diffusers model, nor is it a run.")
             folder = cls(str(path), local(path, lambda file: file.endswith(".json") and "tokenizer/" not in file))
         elif path.exists():
-            folder = cls(str(path.resolve()), path.resolve())
+            folder = cls(str(path.resolve()), path.resolve(), link=path.name)
         elif name.count("/") == 1 and not name.startswith((".", "/", "~")):
-            snapshot = _download(name, revision, ["*.json"], skip=["tokenizer/*"])
+            snapshot = hub.fetch_configs(name, revision)
             folder = cls(name, snapshot, snapshot.name)
         else:
             raise InputError(f"There is no model '{name}'. Give a diffusers folder, a hub id or 'tiny-wan'.")
@@ -46,14 +53,33 @@ class ModelFolder:
 
     def config(self, file: str) -> dict[str, Any]:
         """A JSON file of the model, such as `vae/config.json`."""
-        return read_json(self.path / file)
+        return read_object(self.path / file)
+
+    @property
+    def titles(self) -> list[str]:
+        """What a hub id's last part may be, in lower case: from the name, the hub's cache, a link or the index."""
+        cached, saved_from = _IN_HUB_CACHE.search(self.name), self.config(INDEX).get("_name_or_path")
+        names = (self.name, cached and cached[1], self.link, saved_from)
+        return [name.rstrip("/").rpartition("/")[2].lower() for name in names if isinstance(name, str)]
+
+    def has_weights(self, name: str) -> bool:
+        """Whether a component's weights are on this disk already."""
+        listed = [weight_files(config.parent) for config in (self.path / name).rglob("config.json")]
+        return bool(listed) and all(files and all(file.exists() for file in files) for files in listed)
+
+    def component_files(self, name: str) -> list[Path]:
+        """What a copy of a component needs: no pickles, and of several sets of weights only the one that is read."""
+        return [file for file in sorted(self.component(name).rglob("*")) if file.is_file() and is_needed(file)]
 
     def component(self, name: str) -> Path:
-        """The directory of a component, such as `vae`, with all its files present."""
-        if self.revision is not None:
-            _download(self.name, self.revision, [f"{name}/*"], skip=[f"*{suffix}" for suffix in _PICKLED])
-        elif isinstance(source := locate(self.name), BucketPath):
-            local(source, lambda file: file.startswith(f"{name}/") and not file.endswith(_PICKLED))
+        """The directory of a component, such as `vae`, with the files that it needs."""
+        if self.revision is None:
+            if isinstance(source := locate(self.name), BucketPath):
+                local(source, lambda file: file.startswith(f"{name}/") and is_needed(self.path / file))
+        elif not (self.path / name / "config.json").exists():
+            hub.fetch_small_folder(self.name, self.path, name)
+        elif not self.has_weights(name):
+            hub.fetch_folder(self.name, self.path, name, is_needed)
         if not (self.path / name).is_dir():
             raise InputError(f"The model '{self.name}' has no {name}/ folder. Download or copy the whole model.")
         return self.path / name
@@ -67,23 +93,3 @@ class ReleasedShapes(ModelFolder):
 
     def config(self, file: str) -> dict[str, Any]:
         return self.configs.get(file.partition("/")[0].removesuffix("_2"), {})  # two experts are alike
-
-
-def read_json(path: AnyPath) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
-
-
-def _download(repository: str, revision: str | None, patterns: list[str], skip: list[str]) -> Path:
-    from huggingface_hub import snapshot_download  # slow to import, and local models never need it
-
-    try:
-        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns, ignore_patterns=skip))
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(
-            f"'{repository}' is not a folder here, and the Hugging Face hub did not serve it ({cause}). "
-            "Check the name and the network; a private or gated model needs `hf auth login`."
-        ) from error

@@ -20,15 +20,14 @@ from safetensors.numpy import save_file
 
 from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import STACKED, Weights, stored_tensors
-from jaxvideo.models.folder import read_json
+from jaxvideo.models.weight_files import DIFFUSERS_STEM, weight_files
 from jaxvideo.sharding import weight_sharding
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-_STEMS = ("diffusion_pytorch_model", "model")
 _SHARD_BYTES = 4 * 2**30
 _READERS = 4
-_WRAPPERS = re.compile(r"^((base_model|diffusion_model|model|module|transformer)\.)*")
+_WRAPPERS = re.compile(r"^((base_model|diffusion_model|model|module|transformer|pipe|dit|_orig_mod)\.)*")
 
 
 class TensorFiles:
@@ -110,7 +109,7 @@ class TensorFiles:
         return jax.make_array_from_callback(shape, sharding, block)
 
 
-def write_tensors(directory: Path, weights: Iterable[tuple[str, np.ndarray]], stem: str = _STEMS[0]) -> None:
+def write_tensors(directory: Path, weights: Iterable[tuple[str, np.ndarray]], stem: str = DIFFUSERS_STEM) -> None:
     """Write entries of `Weights` as diffusers does: one file, or shards of about 4 GiB and their index."""
     directory.mkdir(parents=True, exist_ok=True)
     shards: list[list[str]] = []
@@ -157,14 +156,9 @@ def list_faults(faults: Mapping[str, Collection[str]]) -> str:
 
 
 def _weight_files(directory: Path) -> list[Path]:
-    for stem in _STEMS:
-        if (index := directory / f"{stem}.safetensors.index.json").exists():
-            return [directory / name for name in sorted(set(read_json(index)["weight_map"].values()))]
-        if (single := directory / f"{stem}.safetensors").exists():
-            return [single]
-    if files := sorted(directory.glob("[!.]*.safetensors")):
-        return files
-    raise InputError(f"{directory} holds no safetensors weights. Pickled weights (.bin, .pth) are never loaded.")
+    if not (files := weight_files(directory)):
+        raise InputError(f"{directory} holds no safetensors weights. Pickled weights (.bin, .pth) are never loaded.")
+    return files
 
 
 def _some(names: Collection[str], most: int = 5) -> str:

@@ -18,8 +18,9 @@ from jaxvideo.errors import InputError
 from jaxvideo.hardware import device_memory_bytes
 from jaxvideo.models import t5
 from jaxvideo.models.blueprint import Weights
-from jaxvideo.models.folder import read_json
+from jaxvideo.models.json_files import read_object
 from jaxvideo.models.layers import RMSNorm
+from jaxvideo.models.signatures import signature
 from jaxvideo.models.tensors import TensorFiles, count_parameters
 from jaxvideo.sharding import make_mesh
 
@@ -90,7 +91,7 @@ class T5TextEncoder:
     """
 
     def __init__(self, encoder_dir: Path, tokenizer_dir: Path, dtype: DTypeLike, max_length: int = 512) -> None:
-        self._config = t5.T5Config.from_json(read_json(encoder_dir / "config.json"))
+        self._config = t5.T5Config.from_json(read_object(encoder_dir / "config.json"))
         self._files = TensorFiles(encoder_dir)
         shapes = t5.stored_shapes(self._config)
         self._files.check(shapes, ignored=lambda name: name.startswith(_UNUSED_TENSORS))
@@ -100,6 +101,9 @@ class T5TextEncoder:
     def __call__(self, prompts: Sequence[str]) -> list[np.ndarray]:
         """One float32 [tokens, width] embedding per prompt, without padding."""
         return encode_in_passes(self.tokenize(prompts), self._layers, self._config.d_model, self._encode)
+
+    def signature(self) -> str:
+        return signature([(self._files, t5.stored_shapes(self._config))])
 
     def tokenize(self, prompts: Sequence[str]) -> list[Ids]:
         """The cleaned prompts' token ids, cut at `max_length` with the end token included."""

@@ -193,10 +193,10 @@ class SamplingRecord(Settings):
         """Weights trained with a gate are another model without it, so they never run as plain dense attention."""
         if self.sparsity is not None or not family.has_gate:
             return self
-        logger.warning(
-            "%s has a sparse-attention gate but records no sparsity: keeping every tile.", family.folder.name
-        )
-        return self.changed(family.folder.name, sparsity=0.0)
+        name = family.folder.name
+        if not family.usual_sparsity:
+            logger.warning("%s has a sparse-attention gate but records no sparsity: keeping every tile.", name)
+        return self.changed(name, sparsity=family.usual_sparsity)
 
     def guidance_of(self, expert: int) -> float:
         return self.guidance_2 if expert and self.guidance_2 is not None else self.guidance

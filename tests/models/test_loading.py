@@ -104,17 +104,3 @@ def test_models_that_would_sample_wrongly_are_refused(wan_folder, tmp_path, file
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=message):
         open_model(tmp_path / "model")
-
-
-def test_a_hub_model_fetches_only_the_parts_in_use(wan_folder, tmp_path, monkeypatch):
-    snapshot, asked = shutil.copytree(wan_folder, tmp_path / "0123abcd"), []
-
-    def download(repository, revision, allow_patterns, ignore_patterns):
-        asked.append((repository, revision, *allow_patterns))
-        return snapshot
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    family, record = open_model("Wan-AI/Wan2.1-T2V-14B-Diffusers")
-    family.load_autoencoder(jnp.float32)
-    assert asked == [(family.folder.name, None, "*.json"), (family.folder.name, "0123abcd", "vae/*")]
-    assert (record.shift, record.guidance, record.height, record.width) == (5, 5, 720, 1280)

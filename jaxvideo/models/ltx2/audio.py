@@ -17,6 +17,7 @@ from jaxvideo.models.ltx2.audio_mel import log_mel
 from jaxvideo.models.ltx2.audio_vae import STEREO, AudioVaeConfig, audio_vae_blueprint
 from jaxvideo.models.ltx2.vocoder import UNUSED_TENSOR, vocoder_blueprint
 from jaxvideo.models.ltx2.vocoder_config import VocoderConfig
+from jaxvideo.models.signatures import signature
 from jaxvideo.models.tensors import TensorFiles
 from jaxvideo.models.vae_checks import checked_latents
 from jaxvideo.sharding import make_mesh
@@ -38,6 +39,12 @@ class LtxAudioCodec:
         self._vocoder_files = TensorFiles(folder.component("vocoder"), part_names.vocoder)
         self._vocoder_files.check(self._vocoder_shapes, ignored=lambda name: name == UNUSED_TENSOR)
         self._mesh = make_mesh(devices=jax.local_devices())
+
+    def signature(self) -> str:
+        shapes = audio_vae_blueprint(self._config).shapes
+        return signature(
+            [(self._vae_files, {name: shapes[name] for name in shapes if not name.startswith("decoder.")})]
+        )
 
     def encode(self, samples: Float[np.ndarray, "2 n"], length: int) -> Float[Array, "c t bins"]:
         """Stereo sound at the geometry's rate to its first `length` latents. Returns before the device is done."""

@@ -9,10 +9,10 @@ from jaxtyping import Array
 
 from jaxvideo.diffusion.noise import LengthDensity
 from jaxvideo.errors import InputError
-from jaxvideo.models.audio import AudioCodec, AudioGeometry
+from jaxvideo.models.audio import AudioGeometry
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.experts import Expert
-from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, TextEncoder, Traits
+from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, Traits
 from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
 from jaxvideo.models.ltx2.audio import LtxAudioCodec, audio_geometry
@@ -23,6 +23,7 @@ from jaxvideo.models.ltx2.released import default_settings
 from jaxvideo.models.ltx2.text import TEXT_LENGTH, LtxTextEncoder
 from jaxvideo.models.ltx2.vae_clips import LtxAutoencoder
 from jaxvideo.models.ltx2.vae_config import VaeConfig
+from jaxvideo.models.signatures import Part
 
 _CONFIG = "transformer/config.json"
 _SLOPE = (2.05 - 0.95) / (4096 - 1024)  # the mean logit is 0.95 at 1,024 tokens and 2.05 at 4,096
@@ -35,6 +36,7 @@ class LtxFamily:
     image_input: ImageInput = "frame"
     boundary: float | None = None
     has_gate = False
+    usual_sparsity = 0.0
     text_length: int = TEXT_LENGTH
 
     def __init__(self, folder: ModelFolder) -> None:
@@ -59,10 +61,15 @@ class LtxFamily:
         self.audio: AudioGeometry | None = audio
         self.text_width, self.audio_text_width = config.text_width(config.video), config.text_width(config.audio)
         has_scheduler = "scheduler" in folder.config(INDEX)
-        self.default_settings: Mapping[str, Any] = default_settings(folder.name, config, has_scheduler)
+        self.default_settings: Mapping[str, Any] = default_settings(folder.titles, config, has_scheduler)
 
     def encode_first_frame(self, autoencoder: Autoencoder, frame: np.ndarray, num_frames: int) -> Array:
         return autoencoder.encode(frame[None])
+
+    def signature(self, part: Part) -> str:
+        if part == "audio_vae":
+            return self.load_audio_codec().signature()
+        return (self.load_autoencoder if part == "vae" else self.load_text_encoder)(np.float32).signature()
 
     def normalise(self, stored: Array) -> Array:
         """Latents are stored normalised."""
@@ -71,11 +78,11 @@ class LtxFamily:
     def denormalise(self, latents: Array) -> Array:
         return latents
 
-    def load_text_encoder(self, dtype: DTypeLike) -> TextEncoder:
+    def load_text_encoder(self, dtype: DTypeLike) -> LtxTextEncoder:
         return LtxTextEncoder(self.folder, dtype)
 
-    def load_autoencoder(self, dtype: DTypeLike) -> Autoencoder:
+    def load_autoencoder(self, dtype: DTypeLike) -> LtxAutoencoder:
         return LtxAutoencoder(self.folder, dtype)
 
-    def load_audio_codec(self) -> AudioCodec:
+    def load_audio_codec(self) -> LtxAudioCodec:
         return LtxAudioCodec(self.folder)

@@ -1,5 +1,6 @@
 """The released LTX-2 models: their shapes, and how they are meant to be sampled."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxvideo.models.ltx2.config import TransformerConfig
@@ -38,12 +39,12 @@ _SCHEDULER = {
 }
 
 
-def default_settings(model: str, config: TransformerConfig, has_scheduler: bool) -> dict[str, Any]:
+def default_settings(titles: Sequence[str], config: TransformerConfig, has_scheduler: bool) -> dict[str, Any]:
     """Only its name tells a distilled model from the others. FastVideo's folders have no scheduler file."""
     steps, block = (30, 28) if config.cross_attn_mod else (40, 29)
     joint = {"audio_scale": 7.0, "isolation_scale": 3.0, "skipping_scale": 2.0, "rescale": 0.7}
     settings = _CLIP | {"joint_guidance": joint | {"skipped_blocks": [block] if block < config.num_layers else []}}
-    if "distilled" in model.rpartition("/")[2].lower():
+    if any("distilled" in title for title in titles):
         return settings | _DISTILLED
     settings |= {"solver": "stretched", "steps": steps, "guidance": 3.0, "negative_prompt": DEFECTS}
     return settings if has_scheduler else settings | _SCHEDULER

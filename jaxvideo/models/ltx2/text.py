@@ -19,6 +19,7 @@ from jaxvideo.models.ltx2 import connectors, gemma, part_names
 from jaxvideo.models.ltx2.connectors_config import ConnectorConfig, ConnectorsConfig
 from jaxvideo.models.ltx2.rope import Rotation
 from jaxvideo.models.matrices import precision_for
+from jaxvideo.models.signatures import signature
 from jaxvideo.models.tensors import TensorFiles, count_parameters
 from jaxvideo.models.text import Ids, Layers, encode_in_passes, open_tokenizer
 
@@ -39,7 +40,7 @@ class LtxTextEncoder:
         file = f"{self._gemma_folder}/config.json"
         self._gemma_config = gemma.GemmaConfig.from_json(folder.config(file), file)
         self._states = self._gemma_config.num_hidden_layers + 1
-        shapes = connectors.stored_shapes(self._config, self._states * self._gemma_config.hidden_size)
+        self._shapes = shapes = connectors.stored_shapes(self._config, self._states * self._gemma_config.hidden_size)
         self._files = TensorFiles(folder.component(self._config.component), part_names.connectors)
         self._files.check(shapes)
         self._parameters = count_parameters(shapes | gemma.stored_shapes(self._gemma_config))
@@ -54,6 +55,9 @@ class LtxTextEncoder:
             bias = np.concatenate([self._files.read(f"{name}.bias") for name in projections]).astype(np.float32)
             features = [rows + bias for rows in features]
         return self.connect(features)
+
+    def signature(self) -> str:
+        return signature([(self._gemma_files, gemma.stored_shapes(self._gemma_config)), (self._files, self._shapes)])
 
     def tokenize(self, prompts: Sequence[str]) -> list[Ids]:
         """The prompts' token ids, cut at `max_length` with the start token included."""
@@ -118,10 +122,14 @@ class LtxTextEncoder:
         return [_finish(x) for x in hidden]
 
     @functools.cached_property
-    def _gemma(self) -> Layers:
+    def _gemma_files(self) -> TensorFiles:
         files = TensorFiles(self._folder.component(self._gemma_folder), part_names.gemma)
         files.check(gemma.stored_shapes(self._gemma_config), ignored=lambda name: not name.startswith("layers."))
-        return Layers(files, self._dtype, self._parameters)
+        return files
+
+    @functools.cached_property
+    def _gemma(self) -> Layers:
+        return Layers(self._gemma_files, self._dtype, self._parameters)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:

@@ -19,6 +19,7 @@ from jaxvideo.models.ltx2 import part_names
 from jaxvideo.models.ltx2.vae import Decoder, Encoder, decoder_blueprint, encoder_blueprint
 from jaxvideo.models.ltx2.vae_config import VaeConfig
 from jaxvideo.models.ltx2.vae_convolution import to_kernel
+from jaxvideo.models.signatures import signature
 from jaxvideo.models.tensors import TensorFiles
 from jaxvideo.models.vae_checks import check_frames, checked_latents
 from jaxvideo.sharding import make_mesh
@@ -39,6 +40,10 @@ class LtxAutoencoder:
         self._dtype = np.dtype(dtype)
         devices = cluster.devices_of()
         self._mesh = make_mesh(data=len(devices), devices=devices)
+
+    def signature(self) -> str:
+        statistics = dict.fromkeys(part_names.STATISTICS, self._mean.shape)
+        return signature([(self._files, encoder_blueprint(self._config).shapes | statistics)])
 
     def encode(self, frames: np.ndarray, blank: int = 0) -> Float[Array, "c t h w"]:
         """uint8 [F, H, W, 3] to the posterior's mean, normalised. Returns before the device is done.

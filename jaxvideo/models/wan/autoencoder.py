@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Real, UInt8
 from jaxvideo import cluster
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.convolutions import laid_out
+from jaxvideo.models.signatures import signature
 from jaxvideo.models.tensors import TensorFiles
 from jaxvideo.models.vae_checks import check_frames, checked_latents
 from jaxvideo.models.wan.vae import VaeConfig, decoder_blueprint, encoder_blueprint
@@ -31,6 +32,9 @@ class WanAutoencoder:
         self._dtype = np.dtype(dtype)
         devices = cluster.devices_of()
         self._mesh = make_mesh(data=len(devices), devices=devices)
+
+    def signature(self) -> str:
+        return signature([(self._files, encoder_blueprint(self._config).shapes)])
 
     def encode(self, frames: np.ndarray, blank: int = 0) -> Float[Array, "c t h w"]:
         """uint8 [F, H, W, 3] to the posterior's mean, not normalised. Returns before the device is done.

@@ -11,13 +11,14 @@ from jaxvideo.errors import InputError
 from jaxvideo.models.audio import AudioGeometry
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.experts import COMPONENTS, Expert
-from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, TextEncoder, Traits
+from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, Traits
 from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.signatures import Part
 from jaxvideo.models.text import T5TextEncoder
 from jaxvideo.models.wan.autoencoder import WanAutoencoder
 from jaxvideo.models.wan.network import WanNetwork
-from jaxvideo.models.wan.released import default_settings
+from jaxvideo.models.wan.released import default_settings, usual_sparsity
 from jaxvideo.models.wan.transformer import TEXT_LENGTH, TransformerConfig
 from jaxvideo.models.wan.vae import VaeConfig
 
@@ -43,7 +44,8 @@ class WanFamily:
         )
         self.text_width = config.text_dim
         self.text_length: int = TEXT_LENGTH
-        self.default_settings: Mapping[str, Any] = default_settings(folder.name, _is_causal(folder), self.boundary)
+        self.default_settings: Mapping[str, Any] = default_settings(folder, config)
+        self.usual_sparsity = usual_sparsity(folder, config)
 
     @property
     def has_gate(self) -> bool:
@@ -52,25 +54,24 @@ class WanFamily:
     def encode_first_frame(self, autoencoder: Autoencoder, frame: np.ndarray, num_frames: int) -> Array:
         return self.normalise(autoencoder.encode(frame[None], num_frames - 1 if self.image_input == "channels" else 0))
 
+    def signature(self, part: Part) -> str:
+        return {"vae": self.load_autoencoder, "text_encoder": self.load_text_encoder}[part](np.float32).signature()
+
     def normalise(self, stored: Array) -> Array:
         return (stored - _per_channel(self._vae.latents_mean)) / _per_channel(self._vae.latents_std)
 
     def denormalise(self, latents: Array) -> Array:
         return latents * _per_channel(self._vae.latents_std) + _per_channel(self._vae.latents_mean)
 
-    def load_text_encoder(self, dtype: DTypeLike) -> TextEncoder:
+    def load_text_encoder(self, dtype: DTypeLike) -> T5TextEncoder:
         encoder, tokenizer = self.folder.component("text_encoder"), self.folder.component("tokenizer")
         return T5TextEncoder(encoder, tokenizer, dtype, TEXT_LENGTH)
 
-    def load_autoencoder(self, dtype: DTypeLike) -> Autoencoder:
+    def load_autoencoder(self, dtype: DTypeLike) -> WanAutoencoder:
         return WanAutoencoder(self.folder.component("vae"), self._vae, dtype)
 
     def load_audio_codec(self) -> NoReturn:
         raise NotImplementedError("Wan has no sound.")
-
-
-def _is_causal(folder: ModelFolder) -> bool:
-    return any("Causal" in folder.config(file).get("_class_name", "") for file in (INDEX, "transformer/config.json"))
 
 
 def _boundary(folder: ModelFolder) -> float | None:

@@ -2,6 +2,10 @@
 
 from typing import Any
 
+from jaxvideo.models.folder import INDEX, ModelFolder
+from jaxvideo.models.json_files import read_object
+from jaxvideo.models.wan.transformer import TransformerConfig
+
 DEFECTS = (
     "blurry, smeared, overexposed, washed out, garish colours, compression blocks, noise, flicker, frozen frame, "
     "still picture, painting, captions, watermark, cluttered background, warped face, misshapen hands, extra or "
@@ -40,12 +44,43 @@ _RELEASED: dict[str, dict[str, Any]] = {
     "wan2.2-t2v-a14b-diffusers": _A14B | {"shift": 12.0, "guidance": 4.0, "guidance_2": 3.0},
     "wan2.2-i2v-a14b-diffusers": _A14B | {"shift": 5.0, "guidance": 3.5},
     "fastwan2.2-ti2v-5b-fullattn-diffusers": _FAST | _5B | {"shift": 5.0},
+    "fastwan2.2-ti2v-5b-diffusers": _FAST | _5B | {"shift": 5.0},
     "sfwan2.1-t2v-1.3b-diffusers": _SF,
     "sfwan2.2-t2v-a14b-diffusers": _SF_A14B,
 }
 
 
-def default_settings(model: str, is_causal: bool = False, boundary: float | None = None) -> dict[str, Any]:
-    """Sampling settings by the last part of a hub id or path, so that a downloaded copy is recognised too."""
-    otherwise = (_SF_A14B if boundary else _SF) if is_causal else _480P
-    return _RELEASED.get(model.rpartition("/")[2].lower(), otherwise)
+# Wan 2.2's models, by their width, input channels, `expand_timesteps` and stored shift. A14B's is not the one it needs.
+_BY_CONTENTS = {
+    (3072, 48, True, 5): "wan2.2-ti2v-5b-diffusers",
+    (5120, 16, False, 3): "wan2.2-t2v-a14b-diffusers",
+    (5120, 36, False, 3): "wan2.2-i2v-a14b-diffusers",
+}
+
+
+def default_settings(folder: ModelFolder, config: TransformerConfig) -> dict[str, Any]:
+    """A released model is known by its hub id wherever that shows, and else by its configs."""
+    index = folder.config(INDEX)
+    has_two_experts, is_ti2v = index.get("boundary_ratio") is not None, bool(index.get("expand_timesteps"))
+    classes = f"{index.get('_class_name')} {folder.config('transformer/config.json').get('_class_name')}"
+    is_distilled = "Causal" in classes or "DMD" in classes
+    for settings in filter(None, map(_RELEASED.get, folder.titles)):
+        if "timesteps" in settings or not is_distilled:  # a student may still carry the name of its base
+            return settings
+    if "Causal" in classes:
+        return _SF_A14B if has_two_experts else _SF
+    if is_distilled:
+        return _RELEASED["fastwan2.2-ti2v-5b-diffusers"] if is_ti2v else _FAST
+    if (is_ti2v or has_two_experts) and (scheduler := folder.path / "scheduler/scheduler_config.json").exists():
+        contents = config.width, config.in_channels, is_ti2v, read_object(scheduler).get("flow_shift")
+        for known, title in _BY_CONTENTS.items():
+            if known == contents:
+                return _RELEASED[title]
+    return (_480P | {"fps": _5B["fps"]}) if is_ti2v else _480P
+
+
+def usual_sparsity(folder: ModelFolder, config: TransformerConfig) -> float:
+    """FastWan's, by the model's width."""
+    return (
+        {1536: 0.8, 5120: 0.9}.get(config.width, 0.0) if "DMD" in str(folder.config(INDEX).get("_class_name")) else 0.0
+    )

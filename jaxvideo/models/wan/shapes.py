@@ -28,5 +28,6 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "fastvideo/fastwan2.1-t2v-1.3b-diffusers": _1_3B,
     "fastvideo/fastwan2.1-t2v-14b-480p-diffusers": {},
     "fastvideo/fastwan2.2-ti2v-5b-fullattn-diffusers": _5B,
+    "fastvideo/fastwan2.2-ti2v-5b-diffusers": _5B,
     "wlsaidhi/sfwan2.1-t2v-1.3b-diffusers": _1_3B,
 }
