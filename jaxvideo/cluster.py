@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
 
 from jaxvideo import process
 from jaxvideo.errors import InputError
@@ -97,8 +98,23 @@ def wait_for_all() -> None:
         multihost_utils.sync_global_devices("jaxvideo")
 
 
+def gather(value: ArrayLike) -> np.ndarray:
+    """A small array from each host as [hosts, ...], in the order of `jax.process_index()`, so the leader's is first."""
+    own = np.asarray(value)
+    if jax.process_count() == 1:
+        return own[None]
+    # As bytes, since JAX would round 64-bit values to 32 bits.
+    hosts, contents = multihost_utils.process_allgather((jax.process_index(), np.frombuffer(own.tobytes(), np.uint8)))
+    return contents[np.argsort(hosts)].view(own.dtype).reshape(-1, *own.shape)
+
+
 def from_each_host(number: int) -> list[int]:
-    return [number] if jax.process_count() == 1 else multihost_utils.process_allgather(np.int32(number)).tolist()
+    return gather(np.int64(number)).tolist()
+
+
+def leader_says(number: int) -> int:
+    """For a choice that rests on files, which each host may see differently."""
+    return from_each_host(number)[0]
 
 
 def to_host(array: jax.Array) -> Any:

@@ -8,6 +8,14 @@ class InputError(ValueError):
     """A mistake in what the user gave us. The message names the file, row or key, and the mend."""
 
 
+class DamageError(InputError):
+    """Something that jaxvideo stored is no longer as it was written."""
+
+
+class ResourceError(RuntimeError):
+    """The machine or the network failed. Nothing is wrong with the input, and the same command may work later."""
+
+
 class DivergenceError(RuntimeError):
     """Training stopped because step after step was not finite."""
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxvideo.cli import data, demo, doctor, export, generate, plan, preprocess, train
-from jaxvideo.errors import DivergenceError, InputError
+from jaxvideo.errors import DivergenceError, InputError, ResourceError
 
 _COMMANDS = {
     command.__name__.rpartition(".")[2]: command
@@ -19,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     _log_to_terminal()
     try:
         return execute(argv)
-    except (InputError, DivergenceError) as error:
+    except (InputError, ResourceError, DivergenceError) as error:
         print(f"jaxvideo: error: {error}", file=sys.stderr)
         status = 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:

@@ -1,8 +1,7 @@
 """Training checkpoints: orbax trees of {role: {part: {tensor name: array}}}, and a few facts beside them."""
 
 import contextlib
-import functools
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
@@ -21,6 +20,7 @@ from jaxvideo.models.family import Origin
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.tensors import Shapes
 from jaxvideo.runs import retention
+from jaxvideo.runs.checkpoint_files import CheckpointFiles
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.record import SamplingRecord, check_version
 from jaxvideo.sharding import weight_sharding
@@ -63,16 +63,11 @@ class Checkpoint:
 
     def __init__(self, path: AnyPath) -> None:
         self.path = path.resolve()
-        try:
-            metadata = ocp.metadata(str(self.path))
-        except (OSError, ValueError, KeyError) as error:
-            raise self._damaged() from error
-        stored: Any = metadata.custom_metadata
+        self.files = CheckpointFiles(self.path)
+        stored = self.files.custom_metadata
         check_version(stored, VERSION, path)
         self.facts = parse_config(Facts, stored, str(path))
         self.record = SamplingRecord.from_stored(self.facts.sampling, path)
-        self.saved_at = metadata.commit_timestamp_nsecs
-        self._tree: Any = metadata.metadata
 
     @classmethod
     def of(cls, run: RunFolder, step: int | None = None) -> "Checkpoint":
@@ -89,27 +84,12 @@ class Checkpoint:
         with blaming(f"{self.path} needs the VAE and text encoder of the model that it began from"):
             return ModelFolder.find(self.facts.base_model, self.facts.base_revision)
 
-    def restore(self, abstract: Any) -> Any:
-        """Read the part of the tree that `abstract` describes, into its shapes, dtypes and shardings."""
-        context = ocp.Context()
-        context.pytree.loading.partial_load = True
-        # Reading needs no other host, and an export is read by one alone.
-        context.multiprocessing.primary_host = host = jax.process_index()
-        context.multiprocessing.active_processes = {host}
-        try:
-            with context:
-                return ocp.load(str(self.path), abstract)
-        except Exception as error:  # orbax re-raises read failures as bare Exception
-            raise self._damaged() from error
-
     def restore_onto(self, shardings: Mapping[str, Any]) -> Any:
         """Read the tensors that a tree of shardings names, each straight into its shards."""
-
-        def abstract(path: Sequence[Any], sharding: Any) -> jax.ShapeDtypeStruct:
-            stored = functools.reduce(lambda node, entry: node[entry.key], path, self._tree)
-            return jax.ShapeDtypeStruct(stored.shape, stored.dtype, sharding=sharding)
-
-        return self.restore(jax.tree.map_with_path(abstract, shardings))
+        return jax.tree.map_with_path(
+            lambda path, sharding: self.files.load(jax.tree_util.keystr(path, simple=True, separator="."), sharding),
+            shardings,
+        )
 
     def student_weights(self, choice: WeightChoice | None = None) -> list["CheckpointWeights"]:
         """Each expert of the trained model. By default its average once that exists, as in validation."""
@@ -120,41 +100,33 @@ class Checkpoint:
                 f"{self.path} has no EMA: callbacks.ema is unset or had not started. Use the live weights."
             )
         part = "ema" if choice != "live" and self.facts.ema_started else "weights"
-        return [
-            CheckpointWeights(self, role, part, {name: leaf.shape for name, leaf in self._tree[role][part].items()})
-            for role in STUDENTS
-            if role in self._tree
-        ]
-
-    def _damaged(self) -> InputError:
-        return InputError(f"The checkpoint {self.path} cannot be read. Move it away to use the one before it.")
+        return [expert for role in STUDENTS if (expert := CheckpointWeights(self.files, role, part)).shapes]
 
 
-@dataclass
 class CheckpointWeights:
     """One set of the student's weights in a checkpoint, as a `WeightSource`."""
 
-    checkpoint: Checkpoint
-    role: str
-    part: str
-    shapes: dict[str, tuple[int, ...]]
-
-    @property
-    def fingerprint(self) -> str:
-        return f"{self.role} {self.part} {self.checkpoint.saved_at}"
+    def __init__(self, files: CheckpointFiles, role: str, part: str) -> None:
+        self._files, self._prefix, self.part = files, f"{role}.{part}.", part
+        self.fingerprint = f"{role} {part} {files.saved_at}"
+        own = (name for name in files.shapes if name.startswith(self._prefix))
+        self.shapes = {name.removeprefix(self._prefix): files.shapes[name] for name in own}
 
     def load(self, shapes: Shapes, mesh: Mesh, dtype: DTypeLike) -> Weights:
-        sharded = {name: weight_sharding(shape, mesh) for name, shape in shapes.items()}
-        return self._restore(
-            {name: jax.ShapeDtypeStruct(shapes[name], dtype, sharding=sharded[name]) for name in shapes}
-        )
+        for name, shape in shapes.items():
+            if self.shapes.get(name) != shape:
+                raise InputError(
+                    f"{self._files.path} has no {name} of shape {list(shape)}, which its base model's config.json "
+                    "asks for. Restore the model that the run began from."
+                )
+        return {
+            name: self._files.load(self._prefix + name, weight_sharding(shape, mesh), dtype)
+            for name, shape in shapes.items()
+        }
 
-    def read(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Tensors on the host, without touching a device."""
-        return self._restore(dict.fromkeys(names, np.ndarray))
-
-    def _restore(self, abstract: dict[str, Any]) -> Any:
-        return self.checkpoint.restore({self.role: {self.part: abstract}})[self.role][self.part]
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Each in turn, on the host, without touching a device."""
+        return ((name, self._files.read(self._prefix + name)) for name in self.shapes)
 
 
 class CheckpointWriter:

@@ -2,10 +2,9 @@
 
 import json
 import logging
-import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +22,7 @@ from jaxvideo.models.family import Network
 from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.lora_files import lora_tensors
 from jaxvideo.models.tensors import count_parameters, write_tensors
-from jaxvideo.runs.checkpoints import Checkpoint, CheckpointWeights, WeightChoice
+from jaxvideo.runs.checkpoints import Checkpoint, WeightChoice
 from jaxvideo.runs.folder import RunFolder, check_disk
 from jaxvideo.runs.loras import gate_name, lora_name
 from jaxvideo.runs.opening import open_checkpoint
@@ -34,7 +33,6 @@ from jaxvideo.storage import AnyPath, locate
 logger = logging.getLogger(__name__)
 
 DTYPES = ("float32", "bfloat16", "float16")
-_VALUES_PER_READ = 2**27
 
 Tensors = Iterable[tuple[str, np.ndarray]]
 
@@ -75,7 +73,7 @@ def _export(
         family = open_checkpoint(checkpoint, weights)
         shapes, experts = family.network.weight_shapes(gated=family.has_gate), [e.tensors() for e in family.experts]
     else:
-        shapes, experts = students[0].shapes, [_tensors(student) for student in students]
+        shapes, experts = students[0].shapes, [student.tensors() for student in students]
     check_disk(staging_place(output), len(experts) * count_parameters(shapes) * itemsize, "the export")
     base = checkpoint.base_model()
     if scale is None or merge_lora:
@@ -136,20 +134,6 @@ def write_lora(
 
 def _write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
-
-
-def _tensors(source: CheckpointWeights) -> Iterator[tuple[str, np.ndarray]]:
-    """Small tensors are read together, because each read has a fixed cost, and large ones alone."""
-    groups: list[list[str]] = [[]]
-    for name, shape in source.shapes.items():
-        if (
-            groups[-1]
-            and sum(math.prod(source.shapes[held]) for held in groups[-1]) + math.prod(shape) > _VALUES_PER_READ
-        ):
-            groups.append([])
-        groups[-1].append(name)
-    for group in groups:
-        yield from source.read(group).items()
 
 
 def _link_or_copy(source: str, target: str) -> None:

@@ -63,7 +63,7 @@ def open_checkpoint(checkpoint: "Checkpoint", choice: "WeightChoice | None" = No
     else:
         with blaming(f"{checkpoint.path} is a LoRA and needs the model that it was trained on"):
             family, _ = reopen(facts.origins["student"])
-        adapters = [TrainedAdapter(one.read(list(one.shapes)), facts.lora_scale, facts.int8_base) for one in students]
+        adapters = [TrainedAdapter(dict(one.tensors()), facts.lora_scale, facts.int8_base) for one in students]
         experts = [replace(base.merged(), adapter=one) for base, one in zip(family.experts, adapters, strict=False)]
     if len(students) != len(family.experts):
         raise InputError(

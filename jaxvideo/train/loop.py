@@ -60,7 +60,7 @@ class Loop:
             with contextlib.ExitStack() as held:
                 for part in (self._writer, self._reporter, self._profile, batches):
                     held.callback(part.close)
-                if self._validator and self._validator.is_due() and not self._validator.is_done():
+                if self._validator and self._validator.is_due() and not cluster.leader_says(self._validator.is_done()):
                     self._validate(self._validator, self._validator.losses())
                 error = self._train(batches, signals) if self._trainer.step < self._last_step else None
             cluster.wait_for_all()  # no host may leave before the last save is complete

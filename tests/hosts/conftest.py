@@ -5,15 +5,18 @@ import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from tests.cloud_storage import CloudStorage
 
+POD_HOST = Path(__file__).with_name("pod_host.py")
+
 
 class Hosts:
     def __init__(self, folders, devices, command, cache):
-        """One process in each of `folders`, with `devices` devices each."""
+        """One process in each of `folders`, with `devices` devices each. The first leads, though it joins last."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         self.logs = [folder / f"host{number}.log" for number, folder in enumerate(folders)]
@@ -22,13 +25,9 @@ class Hosts:
             environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_COMPILATION_CACHE_DIR": str(cache)}
             if len(folders) > 1:
                 environment |= {"JAX_COORDINATOR_ADDRESS": address, "JAX_COORDINATOR_BIND_ADDRESS": address}
-                environment |= {"JAX_NUM_PROCESSES": str(len(folders)), "JAX_PROCESS_ID": str(number)}
-            program = [
-                sys.executable,
-                "-c",
-                "import sys, jaxvideo.cli; sys.exit(jaxvideo.cli.main())",
-                *map(str, command),
-            ]
+                joins_as = (number - 1) % len(folders)
+                environment |= {"JAX_NUM_PROCESSES": str(len(folders)), "JAX_PROCESS_ID": str(joins_as)}
+            program = [sys.executable, "-P", str(POD_HOST), *map(str, command)]
             with log.open("w") as file:
                 self.processes.append(subprocess.Popen(program, cwd=folder, env=environment, stdout=file, stderr=file))
 

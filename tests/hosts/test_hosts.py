@@ -119,9 +119,9 @@ def test_a_host_reads_only_its_rows_and_a_bad_one_stops_all_with_a_save(train, h
     dataset = open_dataset(home / "data")
     third = next(Loader(dataset, batch_size=4, seed=0, max_text_length=512).batches(2))
     for file in (home / "data").iterdir():
-        content = file.read_bytes().replace(third.latents[3].tobytes(), bytes(third.latents[3].nbytes))
+        content = file.read_bytes().replace(third.latents[2].tobytes(), bytes(third.latents[2].nbytes))
         (tmp_path / file.name).write_bytes(content)
-    hosts = train([tmp_path] * 2, 2, *SHARDED, "--training.data.data_path", tmp_path)
+    hosts = train([tmp_path] * 2, 1, "--training.distributed.mesh.fsdp=2", "--training.data.data_path", tmp_path)
     assert hosts.statuses() == [2, 2], hosts.output()
     assert ["cannot be read" in log for log in hosts.output()] == [False, True]
     assert RunFolder(tmp_path / "run").steps() == [2]

@@ -79,7 +79,7 @@ def test_a_folder_is_never_overwritten(dense_run, runs):
 def test_a_damaged_checkpoint_is_named_and_leaves_no_export(dense_run, tmp_path):
     run = shutil.copytree(dense_run.path, tmp_path / "run")
     max((run / "checkpoints/6").rglob("*"), key=lambda path: path.stat().st_size).write_bytes(b"")
-    with pytest.raises(InputError, match="checkpoints/6 cannot be read"):
+    with pytest.raises(InputError, match="checkpoints/6 is damaged"):
         jaxvideo.export(run, tmp_path / "model")
     assert list(tmp_path.iterdir()) == [run]
 
