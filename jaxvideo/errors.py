@@ -12,6 +12,10 @@ class DamageError(InputError):
     """Something that jaxvideo stored is no longer as it was written."""
 
 
+class DiskFullError(InputError):
+    """A disk or a quota has no room. Running the command again cannot help until the user makes some."""
+
+
 class ResourceError(RuntimeError):
     """The machine or the network failed. Nothing is wrong with the input, and the same command may work later."""
 

@@ -19,10 +19,10 @@ from jaxvideo.data import open_dataset, open_writer
 from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import STACKED
 from jaxvideo.models.folder import ModelFolder
-from jaxvideo.runs import claims, open_model, outbox
+from jaxvideo.runs import open_model, outbox
 from jaxvideo.runs.checkpoints import Checkpoint, CheckpointWriter
 from jaxvideo.runs.folder import RunFolder
-from jaxvideo.storage import locate
+from jaxvideo.storage import LockedError, bucket, locate, lock, write_atomically
 from tests.cloud_storage import CloudStorage
 from tests.media.clips import gradient, save_clip
 
@@ -208,7 +208,7 @@ def test_a_folder_with_other_files_is_neither_a_run_nor_an_export(cloud, runs):
 
 
 def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(cloud, monkeypatch):
-    monkeypatch.setattr(claims, "_SECONDS_BETWEEN_RENEWALS", 0.1)
+    monkeypatch.setattr(bucket, "_SECONDS_BETWEEN_RENEWALS", 0.1)
     monkeypatch.setattr(outbox, "_SECONDS_BETWEEN_COPIES", 0.1)
     cloud.put("held/.lock", b"")
     with (run := RunFolder(locate("gs://bkt/held"))).claimed():
@@ -223,6 +223,35 @@ def test_a_live_run_keeps_others_out_and_a_killed_one_does_not(cloud, monkeypatc
         while len(run.read_metrics()) < 50:
             assert time.monotonic() < deadline
     assert len(touched(cloud, "POST", "held/metrics")) <= 2
+
+
+def test_of_two_restarts_that_find_one_stale_lock_only_one_takes_it(cloud, monkeypatch):
+    """The slower has judged the lock stale too, and acts only once the faster holds it."""
+    monkeypatch.setattr(bucket, "_SECONDS_BETWEEN_RENEWALS", 0.05)
+    cloud.put("raced/.lock", b"")
+    file = locate("gs://bkt/raced/.lock")
+    stale = bucket._abandoned_generation(file)
+    with lock(file) as lost:
+        monkeypatch.setattr(bucket, "_abandoned_generation", lambda file: stale)
+        with pytest.raises(LockedError), lock(file):
+            pass
+        assert not lost.wait(0.2)
+    assert not cloud.below("raced")
+
+
+def test_a_holder_whose_lock_was_taken_over_learns_it_and_leaves_the_new_one(cloud, monkeypatch):
+    monkeypatch.setattr(bucket, "_SECONDS_BETWEEN_RENEWALS", 0.05)
+    with lock(locate("gs://bkt/lapsed/.lock")) as lost:
+        cloud.put("lapsed/.lock", b"another's")
+        assert lost.wait(10)
+    assert cloud.below("lapsed") == {".lock": b"another's"}
+
+
+def test_an_exclusive_write_never_replaces_an_object(cloud):
+    write_atomically(path := locate("gs://bkt/once/a"), "first", exclusive=True)
+    with pytest.raises(FileExistsError):
+        write_atomically(path, "second", exclusive=True)
+    assert cloud.below("once") == {"a": b"first"}
 
 
 def test_a_model_is_fetched_by_component_once_and_again_when_it_changes(cloud):
@@ -248,11 +277,11 @@ def test_a_model_is_fetched_by_component_once_and_again_when_it_changes(cloud):
 
 
 @pytest.mark.parametrize(
-    ("bucket", "message"),
+    ("name", "message"),
     [("absent", "There is no bucket gs://absent"), ("private", "Cannot open gs://private .*gcloud auth")],
 )
-def test_a_missing_bucket_or_login_is_one_message(bucket, message):
-    url = f"gs://{bucket}/x"
+def test_a_missing_bucket_or_login_is_one_message(name, message):
+    url = f"gs://{name}/x"
     for use in (open_model, open_dataset, lambda url: fit("tiny-wan", "unread", url, 1)):
         with pytest.raises(InputError, match=f"^{message}"):
             use(url)

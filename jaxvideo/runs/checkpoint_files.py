@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from zlib_ng import zlib_ng
 
 from jaxvideo.errors import DamageError, InputError, ResourceError
-from jaxvideo.storage import AnyPath, BucketPath
+from jaxvideo.storage import AnyPath, storage_of
 
 CHECKSUMS = "checksums.json"
 METADATA = "_CHECKPOINT_METADATA"
@@ -98,7 +98,8 @@ class CheckpointFiles:
     @functools.cached_property
     def _arrays(self) -> Mapping[str, ts.TensorStore]:
         with self._explained():
-            store = ts.KvStore.open({"driver": "ocdbt", "base": _kvstore(self.path / "state")}).result()
+            folder = storage_of(self.path).tensorstore_spec(self.path / "state")
+            store = ts.KvStore.open({"driver": "ocdbt", "base": folder}).result()
             keys = map(bytes.decode, store.list().result())
             names = sorted(key.removesuffix(_HEADER) for key in keys if key.endswith(_HEADER))
             spec = {"driver": "zarr3", "fill_missing_data_reads": False}
@@ -171,12 +172,6 @@ def brief_cause(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "this machine ran out of memory"
     return str(error).strip().partition("\n")[0].partition(" [")[0] or type(error).__name__
-
-
-def _kvstore(folder: AnyPath) -> dict[str, str]:
-    if isinstance(folder, BucketPath):
-        return {"driver": "gcs", "bucket": folder.bucket, "path": f"{folder.key}/"}
-    return {"driver": "file", "path": f"{folder}/"}
 
 
 def _overlap(one: Region, other: Region) -> Region | None:

@@ -23,12 +23,11 @@ from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.lora_files import lora_tensors
 from jaxvideo.models.tensors import count_parameters, write_tensors
 from jaxvideo.runs.checkpoints import Checkpoint, WeightChoice
-from jaxvideo.runs.folder import RunFolder, check_disk
+from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.loras import gate_name, lora_name
 from jaxvideo.runs.opening import open_checkpoint
 from jaxvideo.runs.record import RECORD_FILE, SCHEDULER_FILE, SamplingRecord
-from jaxvideo.runs.staging import staged_folder, staging_place
-from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage import AnyPath, check_space, locate, staged_folder
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +73,7 @@ def _export(
         shapes, experts = family.network.weight_shapes(gated=family.has_gate), [e.tensors() for e in family.experts]
     else:
         shapes, experts = students[0].shapes, [student.tensors() for student in students]
-    check_disk(staging_place(output), len(experts) * count_parameters(shapes) * itemsize, "the export")
+    check_space(output, len(experts) * count_parameters(shapes) * itemsize, "the export")
     base = checkpoint.base_model()
     if scale is None or merge_lora:
         first, *second = (((name, array.astype(dtype, copy=False)) for name, array in one) for one in experts)
@@ -98,7 +97,7 @@ def write_model(
     experts = {name: one for name, one in zip(COMPONENTS, (tensors, tensors_2), strict=True) if one is not None}
     index, scheduler = base.config(INDEX), record.scheduler_config()
     family = open_family(base)
-    with staged_folder(output) as staged:
+    with staged_folder(output, last=INDEX) as staged:
         for name, expert in experts.items():
             spelt = ((getattr(family.network.spellings(tensor), family.naming), array) for tensor, array in expert)
             write_tensors(staged / name, spelt)

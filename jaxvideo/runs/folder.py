@@ -5,17 +5,15 @@ import functools
 import itertools
 import json
 import math
-import shutil
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from jaxvideo import cluster
 from jaxvideo.errors import InputError
 from jaxvideo.runs.claims import LOCK, TOKEN, claimed
 from jaxvideo.runs.outbox import Outbox
-from jaxvideo.storage import AnyPath, in_parallel
+from jaxvideo.storage import AnyPath, check_space, in_parallel, make_folder
 from jaxvideo.storage.files import write_atomically
 
 COMMIT_MARKER = "commit_success.txt"
@@ -47,10 +45,8 @@ class RunFolder:
         return self.config_file.is_file() and self.checkpoints.is_dir()
 
     def steps(self) -> list[int]:
-        """The complete checkpoints, oldest first. On disk, one that is being written has another name."""
+        """The complete checkpoints, oldest first."""
         steps = numbered_entries(self.checkpoints)
-        if isinstance(self.path, Path):
-            return steps
         marked = in_parallel(lambda name: (self.checkpoints / name / COMMIT_MARKER).is_file(), map(str, steps))
         return list(itertools.compress(steps, marked))
 
@@ -68,10 +64,8 @@ class RunFolder:
     def claimed(self) -> Generator[None]:
         """Create the folder, keep other runs out of it, and make sure that every host sees the same one."""
         with claimed(self.path, "training in", "training.checkpoint.output_dir"), self.outbox.sending():
-            if isinstance(self.checkpoints, Path):
-                self.checkpoints.mkdir(exist_ok=True)
-            elif cluster.is_leader():
-                (self.checkpoints / ".keep").write_bytes(b"")  # a bucket has no empty folders
+            if cluster.is_leader():
+                make_folder(self.checkpoints)
             yield
 
     def read_metrics(self) -> list[dict[str, Any]]:
@@ -94,15 +88,7 @@ def numbered_entries(folder: AnyPath) -> list[int]:
     return sorted(int(entry.name) for entry in folder.glob("*") if entry.name.isdecimal())
 
 
-def check_disk(path: AnyPath, needed_bytes: float, purpose: str) -> None:
-    if not isinstance(path, Path):  # a bucket does not fill
-        return
-    existing = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
-    if (free := shutil.disk_usage(existing).free) < needed_bytes:
-        raise InputError(
-            f"{path} has {free / 2**30:.1f} GiB free and needs {needed_bytes / 2**30:.1f} GiB for {purpose}. "
-            "Free some space or choose another disk."
-        )
+check_disk = check_space
 
 
 def _line(metrics: Mapping[str, Any]) -> str:

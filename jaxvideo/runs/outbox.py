@@ -7,8 +7,8 @@ import threading
 from collections.abc import Generator
 from pathlib import Path
 
-from jaxvideo.runs.claims import repeating
-from jaxvideo.storage import AnyPath
+from jaxvideo.storage import AnyPath, storage_of
+from jaxvideo.storage.repeating import repeating
 
 _SECONDS_BETWEEN_COPIES = 30.0
 
@@ -16,7 +16,8 @@ _SECONDS_BETWEEN_COPIES = 30.0
 class Outbox:
     def __init__(self, folder: AnyPath) -> None:
         self._folder = folder
-        self.path = folder if isinstance(folder, Path) else Path(tempfile.mkdtemp(prefix="jaxvideo-run-"))
+        self._in_place = storage_of(folder).can_append
+        self.path = Path(folder) if self._in_place else Path(tempfile.mkdtemp(prefix="jaxvideo-run-"))
         """Where to write."""
         self._sent: dict[Path, tuple[int, int]] = {}
         self._sending = threading.Lock()
@@ -25,14 +26,14 @@ class Outbox:
     def sending(self) -> Generator[None]:
         """Flush on a timer, and clear the disk at the end."""
         with contextlib.ExitStack() as held:
-            if self.path != self._folder:
+            if not self._in_place:
                 held.callback(shutil.rmtree, self.path, ignore_errors=True)
                 held.enter_context(repeating(self.flush, _SECONDS_BETWEEN_COPIES))
             yield
 
     def flush(self, pattern: str = "**/*") -> None:
         """Copy the files that have changed."""
-        if isinstance(self._folder, Path):
+        if self._in_place:
             return
         with self._sending:
             for file in self.path.glob(pattern):

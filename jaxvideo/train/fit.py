@@ -13,8 +13,8 @@ from jaxvideo.inference.pipeline import Pipeline
 from jaxvideo.models.devices import require_accelerator
 from jaxvideo.runs.checkpoints import TIMED_KEPT, Checkpoint
 from jaxvideo.runs.export import export
-from jaxvideo.runs.folder import RunFolder, check_disk
-from jaxvideo.storage import AnyPath, local, locate
+from jaxvideo.runs.folder import RunFolder
+from jaxvideo.storage import AnyPath, check_space, local, locate
 from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.batches import open_loader
 from jaxvideo.train.cast import open_cast
@@ -80,7 +80,7 @@ def fit(config: RunConfig, *, dataset: Any = None, method: Method | None = None)
 
     trainer, validator = lay_out(method, loader)
     if run.steps()[-1:] != [config.training.loop.max_train_steps]:
-        check_disk(run.path, trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run), "checkpoints")
+        check_space(run.path, trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run), "checkpoints")
     # A preparation can take hours, so it comes after every check.
     with kernel_policy(config.training.attention_kernel):
         prepared = method.prepare(Setup(config, {}), cast, loader.source)

@@ -24,8 +24,8 @@ from jaxvideo.media import write_video
 from jaxvideo.runs.export import write_lora, write_model
 from jaxvideo.runs.folder import RunFolder, numbered_entries
 from jaxvideo.runs.record import SamplingRecord
-from jaxvideo.runs.staging import is_whole, remove_folder
-from jaxvideo.storage import AnyPath, local, locate
+from jaxvideo.runs.retention import remove_export
+from jaxvideo.storage import AnyPath, is_whole, local, locate
 from jaxvideo.storage.files import write_atomically
 from jaxvideo.train.batches import open_loader
 from jaxvideo.train.config import Validation
@@ -168,4 +168,4 @@ class Validator:
             write_model(output, trainer.family.folder, whole, trainer.record, *second)
         if limit := saving.inference_checkpoints_total_limit:
             for step in numbered_entries(folder)[:-limit]:
-                remove_folder(folder / str(step), newest=output)
+                remove_export(folder / str(step), newest=output)

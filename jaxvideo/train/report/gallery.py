@@ -3,7 +3,6 @@
 import json
 import os
 from html import escape
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -71,5 +70,5 @@ class Gallery:
 
 def _relative_link(folder: AnyPath, start: AnyPath) -> str | None:
     """None if only the network leads from one to the other."""
-    homes = {None if isinstance(path, Path) else path.bucket for path in (folder, start)}
+    homes = {path.absolute().anchor for path in (folder, start)}
     return quote(os.fsencode(os.path.relpath(folder, start))) if len(homes) == 1 else None
