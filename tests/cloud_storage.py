@@ -161,7 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
         store = self.server
         if name is None:
             return 200, store.listing(query) if of_objects else {"kind": "storage#bucket", "name": "bkt"}, {}
-        if name not in store.objects:
+        if name not in store.objects or query.get("generation") not in (None, str(store.generations[name])):
             return 404, "No such object.", {}
         if self._fails_condition(name, query):
             return 412, "Precondition failed.", {}

@@ -22,7 +22,7 @@ from jaxvideo.models.folder import ModelFolder
 from jaxvideo.runs import open_model, outbox
 from jaxvideo.runs.checkpoints import Checkpoint, CheckpointWriter
 from jaxvideo.runs.folder import RunFolder
-from jaxvideo.storage import LockedError, bucket, locate, lock, write_atomically
+from jaxvideo.storage import LockedError, bucket, locate, lock, open_file, stamps, write_atomically
 from tests.cloud_storage import CloudStorage
 from tests.media.clips import gradient, save_clip
 
@@ -296,6 +296,15 @@ def test_any_range_of_an_object_with_any_name_reads_as_a_file_does(cloud):
         for _ in range(20):
             start, size = file.seek(rng.randrange(210_000)), rng.randrange(100_000)
             assert file.read(size) == data[start : start + size]
+
+
+def test_an_open_object_never_mixes_two_versions(cloud):
+    cloud.put("versions/a", bytes(2**20))
+    file, stamp = open_file(locate("gs://bkt/versions/a"))
+    assert file.read(1) == b"\0" and stamps(locate("gs://bkt/versions"), ["a"]) == {"a": stamp}
+    cloud.put("versions/a", b"x" * 2**20)
+    with pytest.raises(FileNotFoundError):
+        file.read()
 
 
 def test_each_spelling_of_data_path_gives_the_rows_that_a_disk_does(cloud, tmp_path):

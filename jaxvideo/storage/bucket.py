@@ -42,12 +42,12 @@ class Bucket:
             found = {name: listed.get(name) or (root / name).stored() for name in names}
         except FileNotFoundError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}.") from error
-        return {name: Stamp(stored.size, str(stored.generation)) for name, stored in found.items()}
+        return {name: stored.stamp for name, stored in found.items()}
 
-    def open_file(self, path: BucketPath) -> "pa.NativeFile":
+    def open_file(self, path: BucketPath) -> tuple["pa.NativeFile", Stamp]:
         import pyarrow as pa
 
-        return pa.PythonFile(path.reader(), "r")
+        return pa.PythonFile(path.reader(stored := path.stored()), "r"), stored.stamp
 
     def tensorstore_spec(self, folder: BucketPath) -> dict[str, str]:
         if cut := re.search(r"[#?\t\r\n]", str(folder.key)):  # orbax parses the path as a URL, which ends there

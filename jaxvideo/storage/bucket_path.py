@@ -13,7 +13,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from jaxvideo.errors import InputError, ResourceError
-from jaxvideo.storage.interface import reporting_full_disk
+from jaxvideo.storage.interface import Stamp, reporting_full_disk
 
 _LEAST_READ_AHEAD, _MOST_READ_AHEAD = 2**16, 2**24
 _REQUESTS_AT_ONCE = 8
@@ -24,6 +24,10 @@ class Stored(NamedTuple):
 
     size: int
     generation: int
+
+    @property
+    def stamp(self) -> Stamp:
+        return Stamp(self.size, str(self.generation))
 
     @classmethod
     def of(cls, info: Mapping[str, Any]) -> "Stored":
@@ -99,16 +103,16 @@ class BucketPath:
         found = (entry for page in self._pages() for entry in page.items())
         return {name: Stored.of(info) for name, info in found if not {"", ".", ".."} & set(name.split("/"))}
 
-    def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
+    def read_bytes(self, start: int | None = None, stop: int | None = None, generation: int | None = None) -> bytes:
         with self._client() as client:
-            return client.cat_file(str(self), start, stop)
+            return client.cat_file(str(self), start, stop, generation=generation)
 
     def read_text(self) -> str:
         return self.read_bytes().decode()
 
-    def reader(self) -> io.IOBase:
-        """A file that fetches only the ranges that are read."""
-        return _Ranges(self)
+    def reader(self, stored: Stored | None = None) -> io.IOBase:
+        """A file that fetches only the ranges that are read, all from one generation of the object."""
+        return _Ranges(self, stored or self.stored())
 
     def write_bytes(self, data: bytes, *, replacing: int | None = None) -> None:
         """The object appears whole or not at all.
@@ -178,8 +182,8 @@ def in_parallel(request: Callable[[str], Any], names: Iterable[str]) -> list[Any
 class _Ranges(io.IOBase):
     """Keeps its last few ranges, since a row's small cells lie between its large ones, and are not read in order."""
 
-    def __init__(self, path: BucketPath) -> None:
-        self._path, self._size, self._position = path, path.stored().size, 0
+    def __init__(self, path: BucketPath, stored: Stored) -> None:
+        self._path, (self._size, self._generation), self._position = path, stored, 0
         self._held: deque[tuple[int, bytes]] = deque(maxlen=3)
         self._ahead = _LEAST_READ_AHEAD
 
@@ -199,7 +203,8 @@ class _Ranges(io.IOBase):
         begun = [(first, data) for first, data in self._held if first <= start <= first + len(data)]
         if not (whole := [(first, data) for first, data in begun if stop <= first + len(data)]):
             self._ahead = min(2 * self._ahead, _MOST_READ_AHEAD) if begun else _LEAST_READ_AHEAD
-            self._held.append((start, self._path.read_bytes(start, min(stop + self._ahead, self._size))))
+            data = self._path.read_bytes(start, min(stop + self._ahead, self._size), self._generation)
+            self._held.append((start, data))
         (first, data), self._position = (whole or self._held)[-1], stop
         return data[start - first : stop - first]
 

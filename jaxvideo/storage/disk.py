@@ -46,10 +46,9 @@ class Disk:
     def stamps(self, root: Path, names: Collection[str]) -> dict[str, Stamp]:
         def stamp(name: str) -> Stamp:
             try:
-                status = (root / name).stat()
+                return _stamp((root / name).stat())
             except OSError as error:
                 raise InputError(f"{root / name} cannot be read: {error.strerror}.") from error
-            return Stamp(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
 
         listed = list(names)
         shares = [listed[first::_STATS_AT_ONCE] for first in range(min(_STATS_AT_ONCE, len(listed)))]
@@ -58,10 +57,10 @@ class Disk:
             unordered = {name: value for share in found for name, value in share.items()}
         return {name: unordered[name] for name in listed}
 
-    def open_file(self, path: Path) -> "pa.NativeFile":
+    def open_file(self, path: Path) -> tuple["pa.NativeFile", Stamp]:
         import pyarrow as pa
 
-        return pa.OSFile(os.fsencode(path))
+        return (file := pa.OSFile(os.fsencode(path))), _stamp(os.fstat(file.fileno()))
 
     def tensorstore_spec(self, folder: Path) -> dict[str, str]:
         if str(folder).encode(errors="replace") != os.fsencode(folder):
@@ -185,6 +184,10 @@ def _creating(path: Path) -> Generator[None]:
             yield
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
 
 
 def _nearest_existing(path: Path) -> Path:

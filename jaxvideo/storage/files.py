@@ -66,8 +66,8 @@ def stamps(root: AnyPath, names: Collection[str]) -> dict[str, Stamp]:
     return storage_of(root).stamps(root, names)
 
 
-def open_file(path: AnyPath) -> "pa.NativeFile":
-    """For random access. In a bucket, only the ranges that are read are fetched."""
+def open_file(path: AnyPath) -> tuple["pa.NativeFile", Stamp]:
+    """For random access to the version that has the returned stamp. In a bucket, only the ranges that are read are fetched."""
     return storage_of(path).open_file(path)
 
 
