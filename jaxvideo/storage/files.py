@@ -67,7 +67,7 @@ def stamps(root: AnyPath, names: Collection[str]) -> dict[str, Stamp]:
 
 
 def open_file(path: AnyPath) -> tuple["pa.NativeFile", Stamp]:
-    """For random access to the version that has the returned stamp. In a bucket, only the ranges that are read are fetched."""
+    """For random access to the version that has the returned stamp. A bucket sends only the ranges that are read."""
     return storage_of(path).open_file(path)
 
 
