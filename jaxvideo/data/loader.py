@@ -73,6 +73,7 @@ class Loader:
         if not self._shapes[TEXT]:
             raise InputError("The dataset has no rows.")
         self.fingerprint = self.source.fingerprint
+        self.clip_settings: dict[str, Any] = {}
 
         self._buckets = self._find_buckets()
         self.latent_shapes: dict[Shape, int] = {}
@@ -139,6 +140,9 @@ class Loader:
                 same_vae = part.provenance.statistics is not None
             if model is not None:
                 check_text(self.source, part, model, same_vae)
+
+    def continues(self, fingerprint: str) -> bool:
+        return fingerprint == self.fingerprint
 
     def ids(self, number: int) -> list[str]:
         """Those of batch `number`, without reading its tensors."""

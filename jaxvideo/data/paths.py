@@ -5,7 +5,6 @@ import os
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxvideo.errors import InputError
@@ -41,7 +40,7 @@ def root_repeats(path: DataPath) -> Counter[AnyPath]:
 def _split_repeat(entry: str | os.PathLike[str]) -> tuple[str, int]:
     root, colon, repeat = os.fspath(entry).rpartition(":")
     if colon and repeat.strip().removeprefix("-").isdecimal() and not locate(entry).exists():
-        return root.strip(), int(repeat)
+        return root.strip(), int(repeat) if len(repeat) < 100 else MAX_REPEAT + 1
     return os.fspath(entry), 1
 
 
@@ -52,14 +51,21 @@ def parquet_files(root: AnyPath) -> dict[str, AnyPath]:
     if not root.is_dir():
         raise InputError(f"There is no dataset at {root}. Give the output folder of `jaxvideo preprocess`.")
     names = [name for name in list_files(root) if name.suffix.lower() == ".parquet" and not name.name.startswith(".")]
-    if not names and isinstance(root, Path) and precomputed_folder(root):
-        raise InputError(f"{root} holds FastVideo's .pt files. Convert them with `jaxvideo data repack --model`.")
     if not names:
+        refuse_precomputed(root)
         raise InputError(f"{root} holds no .parquet files. Make them from clips with `jaxvideo preprocess`.")
     return {name.as_posix(): root / name for name in names}
 
 
-def precomputed_folder(root: Path) -> Path | None:
+def refuse_precomputed(root: AnyPath) -> None:
+    if folder := precomputed_folder(root):
+        raise InputError(
+            f"{folder} holds .pt files of latents. Convert FastVideo's with `jaxvideo data repack --model`. Those of "
+            "Lightricks' trainers are not read: preprocess the clips that they came from."
+        )
+
+
+def precomputed_folder(root: AnyPath) -> AnyPath | None:
     """FastVideo's folder of `torch.save`d samples, if `root` is one or holds one."""
     candidates = (root / ".precomputed", root)
     return next((path for path in candidates if (path / "latents").is_dir() and (path / "conditions").is_dir()), None)

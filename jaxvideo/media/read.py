@@ -7,23 +7,22 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import ColorPrimaries, ColorTrc, Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from jaxtyping import UInt8
+from PIL import Image
 
 from jaxvideo.errors import InputError
+from jaxvideo.media.picture import TimedFrame, View, deinterlaced
+from jaxvideo.media.stills import MAX_SIDE, fit_image, open_still, shown_pixels
 
-MAX_SIDE = 16384
-MAX_ASPECT = 32
 _CLOCK_SLACK = 1.1e-3  # seconds; Matroska rounds a frame's start and its duration, each by up to half a millisecond
-_RESIZE = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
-_HDR = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)  # PQ and HLG, which look washed out unless converted
-_TO_SDR: dict[str, Any] = {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
+_EBML, _SEGMENT = bytes.fromhex("1a45dfa3"), bytes.fromhex("18538067")
 
 
 @dataclass(frozen=True)
@@ -61,22 +60,34 @@ class Clip:
     """(left, top, width, height) of the part that was kept, in the pixels of `ClipInfo`."""
 
 
-def probe_clip(path: Media) -> ClipInfo:
-    """Describe a file, decoding only its first frame."""
-    with open_video(path) as (container, stream):
+def probe_clip(path: Media, *, legacy: bool = False) -> ClipInfo:
+    """Describe a file, decoding only its first frame. `legacy` is as for `View`."""
+    if (still := _read_still(path, legacy)) is not None:
+        return ClipInfo(still.shape[0], still.shape[1], 1, None)
+    with open_video(path, legacy) as (container, stream):
         first, count, cut_short = None, 0, False
         for packet in container.demux(stream):
             if packet.size:
                 count, cut_short = count + (not packet.is_discard), packet.is_corrupt
             if first is None:
                 first = next(iter(packet.decode()), None)
-        if cut_short:
-            raise InputError(f"{path} ends in the middle of a frame. Copy or download it again.")
+        if cut_short or _promised_size(path, stream) > (container.size or math.inf):
+            raise InputError(f"{path} is cut short. Copy or download it again.")
         if first is None:
             raise InputError(f"{path} has no frame that decodes.")
-        view, rate = _View.of(path, stream, first), stream.average_rate or stream.guessed_rate
+        view, rate = View.of(path, stream, first, legacy), stream.average_rate or stream.guessed_rate
         fps = float(rate) if rate and count > 1 else None
         return ClipInfo(view.height, view.width, count, fps, sound_stream(container) is not None)
+
+
+def read_image(source: Media | Image.Image) -> UInt8[np.ndarray, "h w 3"]:
+    """A PIL image, a still or a clip's first frame, as it is shown: upright, in sRGB and opaque."""
+    if isinstance(source, Image.Image):
+        return shown_pixels(source, "The image")
+    if (still := _read_still(source, legacy=False)) is not None:
+        return still
+    info = probe_clip(source)
+    return read_clip(source, height=info.height, width=info.width, fps=1, max_frames=1).frames[0]
 
 
 def read_clip(path: Media, *, height: int, width: int, fps: float, max_frames: int) -> Clip:
@@ -88,15 +99,23 @@ def read_clip(path: Media, *, height: int, width: int, fps: float, max_frames: i
         return next(windows)
 
 
-def read_windows(path: Media, *, height: int, width: int, fps: float, max_frames: int) -> Generator[Clip]:
+def read_windows(
+    path: Media, *, height: int, width: int, fps: float, max_frames: int, legacy: bool = False
+) -> Generator[Clip]:
     """`read_clip`, and then the next `max_frames` each time, decoded when they are asked for. The last may be short."""
-    with open_video(path) as (container, stream):
+    if (still := _read_still(path, legacy)) is not None:
+        crop = View(still.shape[0], still.shape[1]).crop(height, width)
+        yield Clip(fit_image(still, height=height, width=width)[None], crop)
+        return
+    with open_video(path, legacy) as (container, stream):
         window: list[np.ndarray] = []
-        view, converter, taken = None, VideoReformatter(), 0
-        for frame, until in _frames_with_end_times(container, stream):
+        view, size, converter, taken = None, None, VideoReformatter(), 0
+        frames = _frames_with_end_times(container, stream)
+        for frame, until in frames if legacy else deinterlaced(frames):
             if frame.is_corrupt:
                 raise InputError(f"{path} is damaged or cut short, {until:.2f} s in.")
-            view = view or _View.of(path, stream, frame)
+            if view is None or (size != (frame.width, frame.height) and not legacy):  # a recording may change size
+                view, size = View.of(path, stream, frame, legacy), (frame.width, frame.height)
             if (due := max(1, math.ceil((until - _CLOCK_SLACK) * fps))) <= taken:
                 continue
             picture = view.render(frame, converter, height, width)
@@ -113,7 +132,8 @@ def read_windows(path: Media, *, height: int, width: int, fps: float, max_frames
 
 
 @contextmanager
-def open_video(path: Media) -> Generator[tuple[InputContainer, av.VideoStream]]:
+def open_video(path: Media, legacy: bool = False) -> Generator[tuple[InputContainer, av.VideoStream]]:
+    """The container, and the track that a player would choose, or with `legacy` the first."""
     # A name is only a name: neither a URL nor a pattern for numbered images.
     options = {"protocol_whitelist": "file"}
     if isinstance(path, HeldClip):
@@ -124,9 +144,8 @@ def open_video(path: Media) -> Generator[tuple[InputContainer, av.VideoStream]]:
         options |= {"pattern_type": "none"} if "%" in source else {}
     try:
         with av.open(source, "r", container_options=options) as container:
-            streams = [
-                stream for stream in container.streams.video if Disposition.attached_pic not in stream.disposition
-            ]
+            streams = [one for one in container.streams.video if Disposition.attached_pic not in one.disposition]
+            streams.sort(key=lambda one: not legacy and Disposition.default not in one.disposition)
             if not streams or streams[0].codec_context is None:
                 raise InputError(f"{path} has no video that can be decoded.")
             codec = streams[0].codec_context
@@ -143,7 +162,7 @@ def sound_stream(container: InputContainer) -> av.AudioStream | None:
     return min(streams, key=lambda stream: Disposition.default not in stream.disposition, default=None)
 
 
-def _frames_with_end_times(container: InputContainer, stream: av.VideoStream) -> Iterator[tuple[av.VideoFrame, float]]:
+def _frames_with_end_times(container: InputContainer, stream: av.VideoStream) -> Iterator[TimedFrame]:
     """Each frame, and the seconds from the start of the clip at which it leaves the screen."""
     tick = float(stream.time_base or 0)
     usual_duration = 1 / float(stream.guessed_rate or 25)
@@ -162,40 +181,34 @@ def _frames_with_end_times(container: InputContainer, stream: av.VideoStream) ->
         yield shown, now + duration if now else 0.0  # a lone frame is a still, however long it is held
 
 
-@dataclass(frozen=True)
-class _View:
-    """How stored pixels become the picture on screen, which is `height` by `width`."""
+def _read_still(path: Media, legacy: bool) -> np.ndarray | None:
+    """None leaves the file to FFmpeg. Version 1 datasets did that for stills too, which made some TIFFs black."""
+    if isinstance(path, HeldClip) and path.fps:
+        return None
+    with open_still(io.BytesIO(path.data) if isinstance(path, HeldClip) else path, path) as image:
+        if image is None:
+            return None
+        pixels = shown_pixels(image, path)  # under either rule, since FFmpeg passes half a JPEG
+        return None if legacy and image.format != "TIFF" else pixels
 
-    height: int
-    width: int
-    transposed: bool
-    row_step: int
-    column_step: int
 
-    @classmethod
-    def of(cls, path: Media, stream: av.VideoStream, frame: av.VideoFrame) -> "_View":
-        height, width = frame.height, round(frame.width * (stream.sample_aspect_ratio or 1))
-        if max(height, width) > MAX_ASPECT * min(height, width):
-            raise InputError(f"{path} is {width}x{height}. One side may be at most {MAX_ASPECT} times the other.")
-        # The display matrix takes (x, y) to (ax + cy, bx + dy). It holds mirroring as well as rotation.
-        matrix: Any = frame.side_data.get("DISPLAYMATRIX")
-        a, b, _, c, d = (1, 0, 0, 0, 1) if matrix is None else np.frombuffer(matrix, np.int32)[:5].tolist()
-        if abs(b) > abs(a):
-            return cls(width, height, True, -1 if b < 0 else 1, -1 if c < 0 else 1)
-        return cls(height, width, False, -1 if d < 0 else 1, -1 if a < 0 else 1)
+def _promised_size(path: Media, stream: av.VideoStream) -> int:
+    """The least size in bytes that the file's headers imply. FFmpeg takes a cut between two frames for the end."""
+    with io.BytesIO(path.data) if isinstance(path, HeldClip) else Path(path).open("rb") as file:
+        magic = file.read(4)
+        if magic == b"RIFF":
+            size = int.from_bytes(file.read(4), "little")
+            return 0 if size == 2**32 - 1 else 8 + size  # a writer that cannot seek leaves all ones
+        if magic == _EBML:
+            file.seek(_ebml_size(file), os.SEEK_CUR)
+            return _ebml_size(file) + file.tell() if file.read(4) == _SEGMENT else 0
+    return max((entry.pos + entry.size for entry in stream.index_entries[-1:]), default=0)
 
-    def crop(self, height: int, width: int) -> tuple[int, int, int, int]:
-        scale = min(self.height / height, self.width / width)
-        kept_height, kept_width = round(height * scale), round(width * scale)
-        return (self.width - kept_width) // 2, (self.height - kept_height) // 2, kept_width, kept_height
 
-    def render(self, frame: av.VideoFrame, converter: VideoReformatter, height: int, width: int) -> np.ndarray:
-        """Scaling first, to just cover the target, converts colour and size in one pass over the large picture."""
-        scale = max(height / self.height, width / self.width)
-        rows, columns = round(self.height * scale), round(self.width * scale)
-        stored_size = (rows, columns) if self.transposed else (columns, rows)
-        tone = _TO_SDR if frame.color_trc in _HDR else {}
-        pixels = converter.reformat(frame, *stored_size, "rgb24", interpolation=_RESIZE, threads=1, **tone).to_ndarray()
-        upright = (pixels.swapaxes(0, 1) if self.transposed else pixels)[:: self.row_step, :: self.column_step]
-        top, left = (rows - height) // 2, (columns - width) // 2
-        return upright[top : top + height, left : left + width]
+def _ebml_size(file: IO[bytes]) -> int:
+    """A Matroska element's size, whose leading zero bits count its further bytes. 0 if it is left open."""
+    first = file.read(1)
+    further = 8 - int.from_bytes(first).bit_length()
+    unknown = 2 ** (7 * (further + 1)) - 1
+    size = int.from_bytes(first + file.read(further)) & unknown
+    return 0 if size == unknown else size

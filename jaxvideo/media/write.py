@@ -5,22 +5,23 @@ import math
 import os
 from collections.abc import Iterable
 from fractions import Fraction
-from pathlib import Path
 
 import av
 import numpy as np
 from av.video.reformatter import ColorRange, Colorspace, Interpolation, VideoReformatter
 from jaxtyping import UInt8
+from PIL import Image, PngImagePlugin
 
 from jaxvideo.errors import InputError
 from jaxvideo.media.sound import Sound
-from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage import AnyPath, local, locate
 from jaxvideo.storage.files import atomic_file, check_writable
 
 # Players guess the matrix of an untagged video from its size, so the tags state the one that we convert with.
 _H264 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "color_range": "tv"}
 _H264 |= {"preset": "veryfast", "crf": "12"}  # nearly as faithful as the default preset at 14, in 40% of the time
 _H264["x264-params"] = "cpu-independent=1"  # or the result depends on what was left in memory
+_TAG = "jaxvideo"  # marks the files that we may replace
 _LAYOUTS = {1: "mono", 2: "stereo"}
 _SOUND_RATE, _SOUND_BITS = 48_000, 192_000
 
@@ -35,11 +36,15 @@ def check_image_path(path: str | os.PathLike[str]) -> AnyPath:
 
 
 def write_video(
-    path: str | os.PathLike[str], pieces: Iterable[UInt8[np.ndarray, "f h w 3"]], fps: float, sound: Sound | None = None
+    path: str | os.PathLike[str],
+    pieces: Iterable[UInt8[np.ndarray, "f h w 3"]],
+    fps: float,
+    sound: Sound | None = None,
+    comment: str = "",
 ) -> None:
     """Write consecutive pieces of a clip, as they come, to an mp4 file that browsers play.
 
-    `sound` is cut, or filled up with silence, to the length of the video.
+    `sound` is cut, or filled up with silence, to the length of the video. `video_comment` reads `comment` back.
     """
     path = check_video_path(path)
     if sound is not None:
@@ -54,6 +59,7 @@ def write_video(
 
     rate, converter = Fraction(fps).limit_denominator(1001), VideoReformatter()
     with atomic_file(path) as scratch, av.open(str(scratch), "w", "mp4", options={"movflags": "faststart"}) as file:
+        file.metadata["comment"] = f"{_TAG} {comment}".strip()
         stream = file.add_stream("libx264", rate, _H264, width=first.width, height=first.height, pix_fmt="yuv420p")
         if sound is not None:
             file.add_stream("aac", _SOUND_RATE, layout=_LAYOUTS[len(sound.samples)], bit_rate=_SOUND_BITS)
@@ -78,14 +84,33 @@ def write_video(
 
 def write_image(path: str | os.PathLike[str], pixels: UInt8[np.ndarray, "h w 3"]) -> None:
     path = check_image_path(path)
-    frame = _to_frame(path, np.asarray(pixels))
-    with atomic_file(path) as scratch, av.open(str(scratch), "w", "image2pipe") as file:
-        stream = file.add_stream("png", width=frame.width, height=frame.height, pix_fmt="rgb24")
-        file.mux([*stream.encode(frame), *stream.encode()])
+    (text := PngImagePlugin.PngInfo()).add_text("Software", _TAG)
+    image = _to_frame(path, np.asarray(pixels)).to_image()
+    with atomic_file(path) as scratch:
+        image.save(scratch, "png", pnginfo=text)
+
+
+def video_comment(path: AnyPath) -> str | None:
+    """What `write_video` was given; None for a file that it did not write, or that cannot be read."""
+    try:
+        with av.open(str(local(path).absolute()), "r", "mp4") as file:
+            tag, _, comment = file.metadata.get("comment", "").partition(" ")
+    except av.FFmpegError:
+        return None
+    return comment if tag == _TAG else None
+
+
+def is_our_image(path: AnyPath) -> bool:
+    """Whether `write_image` wrote it."""
+    try:
+        with Image.open(local(path), formats=["PNG"]) as image:
+            return image.info.get("Software") == _TAG
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def _check_path(path: str | os.PathLike[str], suffix: str) -> AnyPath:
-    path = path.expanduser() if isinstance(path, Path) else locate(path)
+    path = locate(path)
     if path.suffix.lower() != suffix:
         raise InputError(f"Cannot write {path}: give a file name that ends in {suffix}.")
     check_writable(path)

@@ -1,20 +1,24 @@
 """Finding clips and their captions."""
 
+import logging
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from jaxvideo.data.paths import refuse_precomputed
 from jaxvideo.errors import InputError
 from jaxvideo.media import HeldClip
 from jaxvideo.preprocessing.manifests import Entry, manifests_among, read_manifest
 from jaxvideo.preprocessing.names import SUFFIXES, is_media, name_key
 from jaxvideo.storage.files import list_files
+from jaxvideo.storage.json_text import check_text
 
 MAX_CAPTION_BYTES = 100_000
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")  # JSON can spell what UTF-8 cannot
+_TABLES = (".json", ".jsonl", ".csv", ".tsv", ".parquet")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,17 +34,30 @@ class Input:
         return self.load() if self.load else self.path
 
 
-def find_inputs(input: Path) -> tuple[list[Input], dict[str, str]]:
-    """The captioned clips and stills of a folder or a manifest, and for each file that is left out, why."""
+def find_inputs(input: Path, legacy: bool = False) -> tuple[list[Input], dict[str, str]]:
+    """The captioned clips and stills of a folder or a manifest, and for each file that is left out, why.
+
+    `legacy` finds captions as version 1 datasets did, where a manifest wins over a .txt file that differs from it.
+    """
     if input.is_file():
         found = _Found(input.parent)
         found.add_listed(read_manifest(input))
     elif input.is_dir():
         found, names = _Found(input), list_files(input)
-        manifests = manifests_among(names)
+        if not any(is_media(name.name) for name in names):
+            refuse_precomputed(input)
+        manifests = manifests_among(input, names, legacy)
         for manifest in manifests:
             found.add_listed(read_manifest(input / manifest))
         found.add_paired([name for name in names if name not in manifests], report_spare_captions=not manifests)
+        if found.conflicts:
+            conflict = (
+                f"{found.conflicts[0]} differs from the caption in {input / manifests[0]}; {len(found.conflicts)} such "
+                "files do. Make them agree or remove one, or give the manifest itself as --input."
+            )
+            if not legacy:
+                raise InputError(conflict)
+            logger.warning("%s Until then the manifest counts.", conflict)
     else:
         raise InputError(f"{input} is not a folder or a file. Give a folder of clips, a manifest or a list of prompts.")
     if not found.inputs and not found.problems:
@@ -53,6 +70,8 @@ class _Found:
     folder: Path
     inputs: dict[str, Input] = field(default_factory=dict)
     problems: dict[str, str] = field(default_factory=dict)
+    conflicts: list[Path] = field(default_factory=list)
+    """Caption files that say something other than the manifest does."""
 
     def add_listed(self, entries: Iterable[Entry]) -> None:
         folder = Path(os.path.abspath(self.folder))  # noqa: PTH100 (resolve would follow links)
@@ -62,17 +81,19 @@ class _Found:
             if file in self.inputs:
                 if caption != self.inputs[file].caption:
                     self.problems[source] = f"{source} lists {file} again. Its first caption is used."
-            elif not os.path.isfile(path):  # noqa: PTH113 (Path raises for a name that is too long)
-                self.problems[file] = f"{source} lists {path}, but there is no such file."
-            elif caption is None:
-                self.problems[file] = f"{source} has no caption for {file}. Give text; it may be empty."
-            elif _HALF_A_CHARACTER.search(caption):
-                self.problems[file] = f"{source} has a caption with half of a \\u pair. Mend or remove that character."
-            elif len(caption.encode()) > MAX_CAPTION_BYTES:
-                self.problems[file] = f"{source} is over the limit of {MAX_CAPTION_BYTES:,} bytes for a caption."
-            else:
+                continue
+            try:
+                if not os.path.isfile(path):  # noqa: PTH113 (Path raises for a name that is too long)
+                    raise InputError(f"{source} lists {path}, but there is no such file.")
+                if caption is None:
+                    raise InputError(f"{source} has no caption for {file}. Give text; it may be empty.")
+                check_text(file + caption, source)
+                if len(caption.encode()) > MAX_CAPTION_BYTES:
+                    raise InputError(f"{source} is over the limit of {MAX_CAPTION_BYTES:,} bytes for a caption.")
                 self.problems.pop(file, None)
                 self.inputs[file] = Input(file, path, caption)
+            except InputError as error:
+                self.problems[file] = str(error)
 
     def add_paired(self, names: Sequence[Path], report_spare_captions: bool) -> None:
         """Each clip that no manifest lists, with the .txt file beside it."""
@@ -80,20 +101,28 @@ class _Found:
         for name in names:
             if name.suffix.lower() == ".txt" and not name.name.startswith("."):
                 captions[name.parent, name_key(name.stem)].append(name)
+        tables = [self.folder / name for name in names if name.suffix.lower() in _TABLES]
+        unread = f" If {tables[0]} has the captions, give it as --input." if tables and report_spare_captions else ""
         for name in names:
-            if not is_media(name.name) or (file := name.as_posix()) in self.inputs or file in self.problems:
+            if not is_media(name.name) or (file := name.as_posix()) in self.problems:
                 continue
             stems, path = (name.name, name.stem), self.folder / name  # a.mp4.txt, then a.txt
             beside = [caption for stem in stems for caption in captions.get((name.parent, name_key(stem)), [])]
             exact = [caption for caption in beside if caption.stem in stems]
             paired.update(beside)
+            caption = self.folder / (exact or beside)[0] if exact or len(beside) == 1 else None
             try:
+                if file in self.inputs:
+                    if caption and read_caption(caption).split() != self.inputs[file].caption.split():
+                        self.conflicts.append(caption)
+                    continue
                 _check_name(self.folder, name)
-                if not exact and len(beside) != 1:
-                    raise InputError(f"{path} has no caption. Write {name.stem}.txt beside it; it may be empty.")
-                self.inputs[file] = Input(file, path, read_caption(self.folder / (exact or beside)[0]))
+                if caption is None:
+                    advice = f"Write {name.stem}.txt beside it; it may be empty.{unread}"
+                    raise InputError(f"{path} has no caption. {advice}")
+                self.inputs[file] = Input(file, path, read_caption(caption))
             except InputError as error:
-                self.problems[file] = str(error)
+                self.problems[caption.name if caption and file in self.inputs else file] = str(error)
         if report_spare_captions:
             for name in sorted({name for group in captions.values() for name in group} - paired):
                 self.problems[name.as_posix()] = f"{self.folder / name} has no clip or still of a known type beside it."

@@ -39,9 +39,9 @@ def repack_precomputed(
 ) -> Summary:
     """Make `output` hold a row for each usable sample. A rerun does only what is new or has changed."""
     cluster.start()
-    if (root := precomputed_folder(on_disk(path, "A dataset to repack"))) is None:
+    if (found := precomputed_folder(on_disk(path, "A dataset to repack"))) is None:
         raise InputError(f"{path} has no .precomputed folder of latents/ and conditions/. Parquet needs no --model.")
-    family, output = open_model(model)[0], locate(output)
+    root, family, output = Path(found), open_model(model)[0], locate(output)
     if family.audio is None or not isinstance(encoder := family.load_text_encoder(np.float32), Connectors):
         raise InputError(f"'{family.folder.name}' cannot finish the text in {root}. Give the LTX-2 model that made it.")
     samples, origin = _find_samples(root), str(root.resolve())

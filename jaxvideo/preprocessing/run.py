@@ -11,7 +11,7 @@ from typing import Any
 from jaxvideo import cluster
 from jaxvideo.data import tfds
 from jaxvideo.errors import InputError
-from jaxvideo.media.read import MAX_SIDE
+from jaxvideo.media.stills import MAX_SIDE
 from jaxvideo.models.devices import require_accelerator
 from jaxvideo.preprocessing.buckets import Buckets
 from jaxvideo.preprocessing.decode import decode_windows

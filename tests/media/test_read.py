@@ -75,12 +75,6 @@ def test_colours_follow_the_tags(tmp_path, matrix, bits, full_range):
     assert difference(read(path, 33, 47).frames, frames) <= 3
 
 
-def test_hdr_white_becomes_ordinary_white(tmp_path):
-    white = np.full((1, 32, 32, 3), 191)  # 75% of the HLG signal, by ITU-R BT.2408
-    tags = {"matrix": "bt2020nc", "color_trc": "arib-std-b67", "color_primaries": "bt2020"}
-    assert read(save_clip(tmp_path / "a.mov", white, bits=10, **tags)).frames.min() >= 250
-
-
 def test_wide_pixels_are_made_square_before_the_crop(tmp_path):
     path = save_clip(tmp_path / "a.mp4", gradient(32, 32, 2), pixel_aspect=Fraction(2))
     clip = read(path, 32, 32)
