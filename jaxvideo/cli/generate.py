@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             flag, type=_lora, action="append", default=[], metavar="FILE[:SCALE]", help=f"{purpose}; may be repeated"
         )
     parser.add_argument("--steps", type=int, metavar="N", help="default: the model's own")
+    parser.add_argument("--solver", metavar="NAME", help="unipc, euler, stretched or renoise; default: the model's own")
+    parser.add_argument("--shift", type=float, metavar="S", help="of the noise levels; default: the model's own")
+    parser.add_argument("--timesteps", metavar="T,T,...", help="as the network sees them, in place of --steps")
     parser.add_argument("--guidance", type=float, metavar="W", help="default: the model's own; 1 is none")
     parser.add_argument("--guidance-2", type=float, metavar="W", help="for a low-noise expert; default: --guidance")
     parser.add_argument("--seed", type=int, default=0)
@@ -46,7 +49,7 @@ def run(arguments: argparse.Namespace) -> None:
     from jaxvideo.media import check_video_path
 
     names = ("seed", "steps", "guidance", "guidance_2", "negative_prompt", "height", "width", "num_frames")
-    names += ("fps", "local_attn_size", "sink_size")
+    names += ("fps", "local_attn_size", "sink_size", "solver", "shift", "timesteps")
     options = {name: getattr(arguments, name) for name in names} | {"caption": "", "image_path": arguments.image}
     flags = Prompt.parse(options, "The options")
     listed = read_prompts(arguments.prompts) if arguments.prompts else [Prompt(caption=arguments.prompt)]

@@ -9,19 +9,17 @@ from jaxvideo.errors import InputError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", required=True, metavar="FILE|RECIPE")
-    parser.add_argument(
-        "--dry-run", action="store_true", help="check the file and print the run; open no model or data"
-    )
+    parser.add_argument("--dry-run", action="store_true", help="check the run and print it; read no weights or data")
     parser.epilog = "Any key can be overridden: --training.vsa.sparsity 0.8"
 
 
 def run(arguments: argparse.Namespace) -> None:
     from jaxvideo.train.config_file import as_tree, as_yaml
-    from jaxvideo.train.resolve import resolve_alone
+    from jaxvideo.train.dry_run import dry_run
 
     config = jaxvideo.load_config(arguments.config, parse_overrides(arguments.overrides))
     if arguments.dry_run:
-        print(as_yaml(as_tree(resolve_alone(config, config.method))), end="")
+        print(as_yaml(as_tree(dry_run(config))), end="")
     else:
         jaxvideo.fit(config)
 

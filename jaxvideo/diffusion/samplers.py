@@ -87,6 +87,12 @@ def unipc(steps: int, shift: float) -> list[Step]:
     return unipc_on(levels)
 
 
+def unipc_at(timesteps: np.ndarray) -> list[Step]:
+    """UniPC at exactly these timesteps."""
+    steps = unipc_on(np.minimum(timesteps / HORIZON, 1 - 1e-6))
+    return [step._replace(timestep=float(timestep)) for step, timestep in zip(steps, timesteps, strict=True)]
+
+
 def unipc_on(levels: np.ndarray) -> list[Step]:
     timesteps = np.floor(HORIZON * levels)
     sigma = levels.astype(np.float32).astype(np.float64)  # as the reference stores them, which matters next to 1

@@ -1,5 +1,6 @@
 """The pipeline from text, or text and an image, to video."""
 
+import difflib
 import functools
 import itertools
 import os
@@ -19,7 +20,7 @@ from jaxvideo.diffusion.streams import Latents, Streams
 from jaxvideo.errors import InputError
 from jaxvideo.hardware import compute_dtype
 from jaxvideo.inference.denoising import Denoising, denoise, encode_image, encode_prompts, latent_shapes
-from jaxvideo.inference.prompts import Prompt
+from jaxvideo.inference.prompts import SYNONYMS, Prompt
 from jaxvideo.inference.residence import ExpertsOnDemand
 from jaxvideo.inference.video import Decoder, Stream, Video
 from jaxvideo.media import write_image
@@ -30,6 +31,7 @@ from jaxvideo.runs import open_model
 from jaxvideo.runs.loras import Lora, add_loras
 from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.sharding import make_mesh
+from jaxvideo.storage import on_disk
 
 _PROMPTS_PER_ENCODING = 64
 
@@ -42,6 +44,10 @@ class Settings(TypedDict, total=False):
     width: int | None
     fps: float | None
     steps: int | None
+    solver: str | None
+    shift: float | None
+    timesteps: Sequence[float] | None
+    """As the network sees them, falling. The shift does not move them."""
     guidance: float | None
     guidance_2: float | None
     negative_prompt: str | None
@@ -104,6 +110,7 @@ class Pipeline:
 
     def stream(self, prompt: str, **settings: Unpack[Settings]) -> Stream:
         """The same video as consecutive uint8 [frames, H, W, 3] pieces, which a causal model makes as they are read."""
+        _check_names(settings)
         own: dict[str, Any] = dict(settings)
         latents, image = own.pop("latents", None), own.pop("image", None)
         if latents is not None and np.ndim(latents) == 4:
@@ -181,12 +188,20 @@ def sampling_mesh() -> Mesh:
     return make_mesh(slices, hosts // slices, len(devices) // hosts, devices)
 
 
+def _check_names(settings: Iterable[str]) -> None:
+    known = list(Settings.__annotations__)
+    for name in (name for name in settings if name not in known):
+        close = difflib.get_close_matches(SYNONYMS.get(name, name), known, n=1)
+        advice = f"Did you mean '{close[0]}'?" if close else f"The settings are: {', '.join(known)}."
+        raise InputError(f"Cannot generate: there is no setting '{name}'. {advice}")
+
+
 def _as_file(image: Any, folder: Path) -> Path | None:
     """Pixels go through a lossless file, and so are cropped and resized exactly as files are."""
     if image is None:
         return None
     if isinstance(image, str | os.PathLike):
-        return Path(image).expanduser()
+        return on_disk(image, "An image")
     pixels = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
     if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         raise InputError(f"image must be a file or uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}.")

@@ -10,7 +10,7 @@ from jaxvideo.errors import InputError
 from jaxvideo.models import hub
 from jaxvideo.models.json_files import read_json, read_object
 from jaxvideo.models.weight_files import is_needed, weight_files
-from jaxvideo.storage import BucketPath, local, locate
+from jaxvideo.storage import local, locate
 
 __all__ = ["INDEX", "ModelFolder", "ReleasedShapes", "read_json"]
 
@@ -36,19 +36,20 @@ class ModelFolder:
         name = os.fspath(model)
         if name in _BUILT_IN:
             return cls(name, _BUILT_IN[name])
-        if isinstance(path := locate(name), BucketPath):
-            if not (path / INDEX).is_file():
-                raise InputError(f"{path} has no {INDEX}, so it is not a whole diffusers model, nor is it a run.")
-            folder = cls(str(path), local(path, lambda file: file.endswith(".json") and "tokenizer/" not in file))
-        elif path.exists():
-            folder = cls(str(path.resolve()), path.resolve(), link=path.name)
+        if (path := locate(name)).exists():
+            whole = path.resolve()
+            configs = local(whole, _is_config) if (whole / INDEX).is_file() else None
+            folder = configs and cls(str(whole), configs, link=path.name)
         elif name.count("/") == 1 and not name.startswith((".", "/", "~")):
             snapshot = hub.fetch_configs(name, revision)
             folder = cls(name, snapshot, snapshot.name)
         else:
             raise InputError(f"There is no model '{name}'. Give a diffusers folder, a hub id or 'tiny-wan'.")
-        if not (folder.path / INDEX).is_file():
-            raise InputError(f"'{name}' has no {INDEX}, so it is not a diffusers model. Use its -Diffusers release.")
+        if not folder or not (folder.path / INDEX).is_file():
+            raise InputError(
+                f"'{name}' has no {INDEX}, so it is not a diffusers model, nor is it a run. Give the folder that holds "
+                "that file, or the model's -Diffusers release."
+            )
         return folder
 
     def config(self, file: str) -> dict[str, Any]:
@@ -74,8 +75,8 @@ class ModelFolder:
     def component(self, name: str) -> Path:
         """The directory of a component, such as `vae`, with the files that it needs."""
         if self.revision is None:
-            if isinstance(source := locate(self.name), BucketPath):
-                local(source, lambda file: file.startswith(f"{name}/") and is_needed(self.path / file))
+            source = _BUILT_IN.get(self.name) or locate(self.name)
+            local(source, lambda file: file.startswith(f"{name}/") and is_needed(self.path / file))
         elif not (self.path / name / "config.json").exists():
             hub.fetch_small_folder(self.name, self.path, name)
         elif not self.has_weights(name):
@@ -93,3 +94,7 @@ class ReleasedShapes(ModelFolder):
 
     def config(self, file: str) -> dict[str, Any]:
         return self.configs.get(file.partition("/")[0].removesuffix("_2"), {})  # two experts are alike
+
+
+def _is_config(file: str) -> bool:
+    return file.endswith(".json") and "tokenizer/" not in file

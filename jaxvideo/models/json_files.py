@@ -1,16 +1,16 @@
 """The JSON files of models, LoRAs and runs."""
 
-import json
 from typing import Any
 
 from jaxvideo.errors import InputError
 from jaxvideo.storage import AnyPath
+from jaxvideo.storage.json_text import parse_json
 
 
 def read_json(path: AnyPath) -> Any:
     try:
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        return parse_json(path.read_bytes(), path)
+    except OSError as error:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 

@@ -14,7 +14,9 @@ from jaxvideo.diffusion.guidance import JointGuidance
 from jaxvideo.diffusion.noise import HORIZON
 from jaxvideo.errors import InputError
 from jaxvideo.models.family import Family
-from jaxvideo.models.folder import ModelFolder, read_json
+from jaxvideo.models.folder import ModelFolder
+from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.json_files import read_json
 from jaxvideo.models.matrices import Quant
 from jaxvideo.runs.settings import Settings
 from jaxvideo.storage import AnyPath
@@ -24,9 +26,12 @@ logger = logging.getLogger(__name__)
 RECORD_FILE = "jaxvideo.json"
 SCHEDULER_FILE = "scheduler/scheduler_config.json"
 VERSION = 1
+_MOST_TOKENS = 2**21  # 28 times those of 81 frames at 720p
 
 Sparsity = Annotated[float, Field(ge=0, lt=1)]
-Tile = tuple[PositiveInt, PositiveInt, PositiveInt]
+Shift = Annotated[float, Field(ge=0.01, le=1000)]
+_TileSide = Annotated[int, Field(gt=0, le=256)]
+Tile = tuple[_TileSide, _TileSide, _TileSide]
 RopePolicy = Literal["absolute", "relativistic"]
 StepCount = Annotated[int, Field(ge=1, le=1000)]
 
@@ -132,7 +137,7 @@ class SamplingRecord(Settings):
     stretch: Stretch | None = None
     steps: StepCount = 50
     timesteps: tuple[Annotated[float, Field(gt=0, le=1000)], ...] | None = None
-    """A distilled model's. `renoise` and `phased` visit them all, and `euler` visits `steps` of them, evenly."""
+    """A distilled model's. `renoise` and `phased` visit them all, and the others `steps` of them, evenly."""
     guidance: Annotated[float, Field(ge=0)] = 5.0
     guidance_2: Annotated[float, Field(ge=0)] | None = None
     """For the low-noise expert, if it differs."""
@@ -158,7 +163,7 @@ class SamplingRecord(Settings):
 
     @model_validator(mode="after")
     def _steps_fit_the_solver(self) -> Self:
-        if self.solver != "euler" and self.has_fixed_steps != (self.timesteps is not None):
+        if self.solver not in _USUAL_SOLVERS and self.has_fixed_steps != (self.timesteps is not None):
             raise ValueError(f"the {self.solver} solver {'needs' if self.has_fixed_steps else 'takes no'} timesteps")
         if self.timesteps is not None:
             if self.has_fixed_steps and len(self.timesteps) != self.steps:
@@ -198,6 +203,30 @@ class SamplingRecord(Settings):
             logger.warning("%s has a sparse-attention gate but records no sparsity: keeping every tile.", name)
         return self.changed(name, sparsity=family.usual_sparsity)
 
+    def rescheduled(
+        self, source: str, solver: str | None, shift: float | None, timesteps: Sequence[float] | None
+    ) -> "SamplingRecord":
+        """With those of the three that are given. Timesteps are as the network sees them, so no shift moves them."""
+        own = self.model_dump()
+        if timesteps:
+            own |= {"timesteps": timesteps, "steps": len(timesteps)}
+            own["solver"] = "euler" if self.solver == "stretched" else self.solver
+        elif self.timesteps and shift not in (None, self.shift):
+            raise InputError(f"{source}: this model has fixed timesteps, which no shift moves. Give timesteps instead.")
+        if shift and self.stretch:
+            own["stretch"]["use_dynamic_shifting"] = False
+        return self.parse(own | {"solver": solver or own["solver"], "shift": shift or self.shift}, source)
+
+    def check_size(self, geometry: LatentGeometry) -> None:
+        """Refuse a size that the model cannot take, or that no device could. A causal model sees only its window."""
+        frames, *frame = geometry.token_grid(geometry.latent_shape(self.num_frames, self.height, self.width))
+        tokens = math.prod(frame) * (min(frames, self.causal.local_attn_size) if self.causal else frames)
+        if tokens > _MOST_TOKENS:
+            raise InputError(
+                f"{self.num_frames} frames of {self.height} x {self.width} are {tokens:,} tokens, and the most is "
+                f"{_MOST_TOKENS:,}. Use fewer frames or a smaller size."
+            )
+
     def guidance_of(self, expert: int) -> float:
         return self.guidance_2 if expert and self.guidance_2 is not None else self.guidance
 
@@ -214,7 +243,8 @@ class SamplingRecord(Settings):
         if self.solver == "renoise":
             return samplers.renoise(self.timesteps, self.shift, boundary if self.causal else None)
         visited = np.arange(self.steps) * len(self.timesteps) // self.steps
-        return samplers.euler_on(np.array(self.timesteps)[visited] / HORIZON)
+        timesteps = np.array(self.timesteps)[visited]
+        return samplers.unipc_at(timesteps) if self.solver == "unipc" else samplers.euler_on(timesteps / HORIZON)
 
     def scheduler_config(self) -> dict[str, Any]:
         """The diffusers scheduler that samples as this record does; for a distilled model, one with its shift."""

@@ -25,6 +25,12 @@ class Settings(pydantic.BaseModel):
             raise PydanticCustomError("unknown_key", "unknown key. {mend}", {"key": key, "mend": mend})
         return {key: value for key, value in given.items() if value is not None}
 
+    @pydantic.model_validator(mode="after")
+    def _integers_fit(self) -> Self:
+        for key in (key for key, value in self if _is_huge(value)):
+            raise PydanticCustomError("huge", "the number is too large", {"key": key})
+        return self
+
     @classmethod
     def parse(cls, given: Any, source: object) -> Self:
         """Validate `given`. `source`, such as a file, starts the message if it is wrong."""
@@ -39,12 +45,22 @@ class Settings(pydantic.BaseModel):
         return self.parse(present | {key: value for key, value in changes.items() if value is not None}, source)
 
 
+def _shown(value: Any) -> str:
+    return "so large a number" if _is_huge(value) else f"{value!r:.80}"
+
+
+def _is_huge(value: Any) -> bool:
+    return any(
+        isinstance(one, int) and abs(one) >= 2**63 for one in (value if isinstance(value, list | tuple) else [value])
+    )
+
+
 def _describe(error: Any) -> str:
     path, message = list(error["loc"]), error["msg"].removeprefix("Value error, ")
-    if error["type"] == "unknown_key":
+    if error["type"] in ("unknown_key", "huge"):
         path.append(error["ctx"]["key"])
     elif error["type"] == "model_type":
-        message = f"must be a section of keys, not {error['input']!r:.80}"
+        message = f"must be a section of keys, not {_shown(error['input'])}"
     elif error["type"] not in ("missing", "value_error"):
-        message += f", not {error['input']!r:.80}"
+        message += f", not {_shown(error['input'])}"
     return f"{'.'.join(map(str, path))}: {message}" if path else message

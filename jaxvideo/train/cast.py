@@ -1,14 +1,19 @@
 """The models that play a run's roles, opened and checked against each other. No weights are read."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxvideo.errors import InputError, blaming
+from jaxvideo.models.experts import Expert
+from jaxvideo.models.families import outline_released
 from jaxvideo.models.family import Family, latent_statistics
+from jaxvideo.models.folder import ReleasedShapes
 from jaxvideo.runs import open_model, reopen
 from jaxvideo.runs.checkpoints import Facts
 from jaxvideo.runs.record import SamplingRecord
+from jaxvideo.storage import locate
 from jaxvideo.train.config import RunConfig
 
 
@@ -41,15 +46,49 @@ def open_cast(config: RunConfig, resumed: Facts | None) -> Cast:
     return cast
 
 
+def outline_cast(config: RunConfig) -> Cast:
+    """The same from shapes alone: with no weights and, for released models, no network."""
+    players: dict[tuple[str, str | None], Player] = {}
+    cast = {}
+    for role, model in config.models.by_role.items():
+        if (source := (model.init_from, model.transformer_override_safetensor)) not in players:
+            with blaming(f"models.{role}"):
+                players[source] = _outlined(model.init_from)
+                if cast:
+                    _check_same_spaces(players[source].family, cast["student"].family)
+        cast[role] = players[source]
+    return cast
+
+
+@dataclass(frozen=True)
+class _Outline:
+    """Stands in for stored weights, of which only the shapes are asked for."""
+
+    shapes: dict[str, tuple[int, ...]]
+
+
+def _outlined(model: str) -> Player:
+    """A model is taken to have the gate of sparse attention if it samples sparsely."""
+    if (family := outline_released(model)) and not locate(model).exists():
+        record = SamplingRecord.of(family)
+    else:
+        family, record = open_model(model)
+    outline: Any = _Outline(family.network.weight_shapes(gated=record.sparsity is not None))
+    family.experts = [Expert(family.network, outline) for _ in family.experts]
+    return Player(family, record)
+
+
 def _check_same_spaces(other: Family, student: Family) -> None:
     """Roles hand latents and text to each other, which must mean the same to all of them."""
+    has_statistics = not any(isinstance(family.folder, ReleasedShapes) for family in (other, student))
 
     def facts(family: Family) -> dict[str, object]:
         geometry = family.geometry
+        statistics = np.round(latent_statistics(family), 4).ravel().tolist() if has_statistics else None
         return {
             f"{geometry.channels} latent channels": "latent space",
             f"a VAE stride of {geometry.frame_stride} x {geometry.pixel_stride}": "latent space",
-            f"latent statistics {np.round(latent_statistics(family), 4).ravel().tolist()}": "latent space",
+            f"latent statistics {statistics}": "latent space",
             f"text {family.text_width} wide": "text encoder",
             "an image" if family.image_input == "channels" else "text alone": "input",
         }

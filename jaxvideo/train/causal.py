@@ -14,7 +14,12 @@ _DEFAULTS: dict[str, Any] = {"num_frames_per_block": 3, "local_attn_size": -1}
 
 
 def make_causal(
-    config: RunConfig, method: Method, cast: Cast, record: SamplingRecord, latent_shapes: Collection[tuple[int, ...]]
+    config: RunConfig,
+    method: Method,
+    cast: Cast,
+    record: SamplingRecord,
+    latent_shapes: Collection[tuple[int, ...]],
+    earlier: RunConfig | None,
 ) -> tuple[SamplingRecord, dict[str, Any]]:
     """The student's record under this method, and the keys of the config that follow from it."""
     _check_roles(method, cast)
@@ -31,7 +36,8 @@ def make_causal(
     trained = max((shape[1] for shape in latent_shapes), default=config.training.data.num_latent_t or sampled)
     sampled += -sampled % settings["num_frames_per_block"]  # the default length must split into blocks
     if settings["local_attn_size"] == -1:  # a longer video then slides a window as long as the clips that it knows
-        settings |= {"local_attn_size": max(trained, sampled), "sink_size": 0}
+        begun = (earlier and earlier.pipeline.dit_config.local_attn_size) or 0  # the default length may have changed
+        settings |= {"local_attn_size": begun if begun >= trained else max(trained, sampled), "sink_size": 0}
     causal = Causal.parse(settings, "pipeline.dit_config")
     filled = {f"pipeline.dit_config.{key}": getattr(causal, key) for key in _KEYS}
     filled["training.data.num_latent_t"] = trained

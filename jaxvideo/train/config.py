@@ -18,13 +18,15 @@ from jaxvideo.attention import check_kernel_name
 from jaxvideo.diffusion.noise import WeightingScheme
 from jaxvideo.models.family import Remat
 from jaxvideo.models.matrices import Quant
-from jaxvideo.runs.record import RopePolicy, Sparsity, StepCount, Tile
+from jaxvideo.runs.record import RopePolicy, Shift, Sparsity, StepCount, Tile
 from jaxvideo.runs.settings import Settings
 from jaxvideo.train.field_types import Betas, Chance, Decay, OptionalText, as_list
 from jaxvideo.train.methods import METHODS, Method
 from jaxvideo.train.schedules import LearningRateSchedule
 
 TILE_OF_SIZE: dict[int, Tile] = {64: (4, 4, 4), 128: (2, 8, 8), 256: (4, 8, 8)}
+FIRST_FRAME_CHANCE = 0.1
+_LARGEST_BATCH = 2**16
 _MOST_PROFILED_STEPS = 100  # a trace is held in memory
 
 
@@ -42,8 +44,10 @@ def _as_method(given: Any) -> Any:
 
 def _unless_waiting(validation: Any) -> Any:
     """Settings beside an empty `dataset_file` wait for one, so a recipe can carry them."""
-    waits = isinstance(validation, dict) and validation.get("dataset_file") == "" and not validation.get("data_path")
-    return None if waits else validation
+    if not isinstance(validation, dict) or validation.get("dataset_file") != "":
+        return validation
+    waiting = ("sampling_steps", "guidance_scale")
+    return {key: validation[key] for key in validation if key not in waiting} if validation.get("data_path") else None
 
 
 DataPath = str | tuple[str, ...] | dict[str, int]
@@ -51,9 +55,9 @@ DataPath = str | tuple[str, ...] | dict[str, int]
 
 class Lora(Settings):
     enable: bool = False
-    """Train an adapter and freeze the rest. A rank alone turns nothing on."""
-    rank: PositiveInt | None = None
-    """Required with `enable`."""
+    """Train an adapter and freeze the rest. Left out, it is true if any of the next three is given."""
+    rank: Annotated[int, Field(gt=0, le=2**14)] | None = None
+    """Required for a LoRA."""
     alpha: PositiveFloat | None = None
     """The rank by default. The adapter's output is scaled by alpha / rank."""
     target_modules: Annotated[tuple[str, ...], BeforeValidator(as_list)] | None = None
@@ -62,8 +66,12 @@ class Lora(Settings):
 
     @model_validator(mode="after")
     def _has_a_rank(self) -> Self:
+        if "enable" not in self.model_fields_set:  # and it stays out, so that a resume can tell
+            self.__dict__["enable"] = any((self.rank, self.alpha, self.target_modules))
         if self.enable and self.rank is None:
-            raise ValueError("enable needs a rank, such as 32")
+            raise ValueError(
+                "enable needs a rank, such as 32" if self.model_fields_set >= {"enable"} else "give a rank, such as 32"
+            )
         return self
 
     @property
@@ -81,7 +89,7 @@ class Model(Settings):
     frozen_dtype: Literal["auto", "int8"] = "auto"
     """Of weights that do not train. `auto` is the compute dtype; `int8` halves the blocks' matrices again, with a scale
     for each row."""
-    flow_shift: PositiveFloat | None = None
+    flow_shift: Shift | None = None
     """Another name for `pipeline.flow_shift`."""
     train_audio: bool = False
     """For a model with sound: train on the clips' sound too, and not on their pictures alone."""
@@ -146,7 +154,7 @@ class Distributed(Settings):
 class Data(Settings):
     data_path: DataPath | None = None
     """A dataset, a list of them, or `{path: repeats}`."""
-    global_batch_size: PositiveInt | None = None
+    global_batch_size: Annotated[int, Field(gt=0, le=_LARGEST_BATCH)] | None = None
     """Rows per update, on any hardware. By default `train_batch_size` x (`num_gpus` / `sp_size`) x
     `gradient_accumulation_steps`."""
     train_batch_size: PositiveInt | None = None
@@ -160,8 +168,8 @@ class Data(Settings):
     num_latent_t: NonNegativeInt = 0
     """Leading latent frames to keep; 0 keeps all."""
     num_height: NonNegativeInt = 0
-    """Of the samples that the run makes, and of those that its result makes by default; 0 is the model's own. Stored
-    latents are never resized."""
+    """Of the samples that the run makes, and of those that its result makes by default; 0 is the size that the clips
+    were preprocessed at, or else the model's own. Stored latents are never resized."""
     num_width: NonNegativeInt = 0
     """Likewise."""
     num_frames: NonNegativeInt = 0
@@ -242,7 +250,7 @@ class SparseAttention(Settings):
     decay_rate: NonNegativeFloat | None = None
     """With this or the next key, the sparsity rises from 0 by this much (0.01) at a time, for at most four compiles."""
     decay_interval_steps: NonNegativeInt | None = None
-    """Steps between rises (1). A distillation ramps only if this is above 1."""
+    """Steps between rises (1)."""
 
     @model_validator(mode="after")
     def _one_tile(self) -> Self:
@@ -291,6 +299,15 @@ class Training(Settings):
     """`auto` checks and times the device's kernels on first use. Or give the name of an attention backend, such as
     `triton`, for every call of its kind."""
 
+    @model_validator(mode="after")
+    def _batch_is_bounded(self) -> Self:
+        if self.global_batch_size > _LARGEST_BATCH:
+            raise ValueError(
+                f"train_batch_size x (num_gpus / sp_size) x gradient_accumulation_steps is {self.global_batch_size:,} "
+                f"rows, and the most is {_LARGEST_BATCH:,}. Lower one of them."
+            )
+        return self
+
     @property
     def global_batch_size(self) -> int:
         """Rows per update. FastVideo's keys describe the machine that the file was written for, not this one."""
@@ -316,18 +333,19 @@ class Validation(Settings):
     """A file of prompts to sample. Their own settings win over those here. Empty text leaves validation off."""
     data_path: DataPath | None = None
     """Held-out latents, for `validation_loss`."""
-    loss_rows: PositiveInt = 64
+    loss_rows: Annotated[int, Field(gt=0, le=2**20)] = 64
     """How many of them. They are always the same rows, with the same noise."""
     every_steps: NonNegativeInt = 100
     """Validation also runs at the last step; 0 for never."""
     run_at_start: bool = True
     sampling_steps: Annotated[tuple[StepCount, ...], BeforeValidator(as_list)] = ()
-    """One count or several. By default the model's, as are the guidance and the length."""
+    """One count or several. By default the model's, as are the guidance and the length. A distilled model keeps its
+    own steps and guidance."""
     sampling_timesteps: Annotated[tuple[float, ...], BeforeValidator(as_list)] = ()
     """Allowed for a distilled model, which samples on its own timesteps all the same."""
     guidance_scale: NonNegativeFloat | None = None
     num_frames: PositiveInt | None = None
-    num_videos_per_prompt: PositiveInt = 1
+    num_videos_per_prompt: Annotated[int, Field(gt=0, le=1000)] = 1
     """Seeds count up from the prompt's own, or from `training.data.seed`."""
     use_validation_media_conditioning: bool = True
     """If false, the images and videos that the prompts name are left out."""
@@ -366,7 +384,7 @@ class CausalAttention(Settings):
     """All that a frame sees, with its own block and the sinks. By default, or with -1, the length of the training
     clips."""
     sink_size: NonNegativeInt | None = None
-    """The first frames (0), which stay in view."""
+    """The first frames (0), which stay in view. It needs a `local_attn_size`."""
     rope_cache_policy: RopePolicy | None = None
     """With `relativistic`, the sinks count as lying just before the other visible frames. Otherwise frames keep their
     positions."""
@@ -378,7 +396,7 @@ class DitConfig(CausalAttention):
 
 
 class PipelineSettings(Settings):
-    flow_shift: PositiveFloat | None = None
+    flow_shift: Shift | None = None
     """The run's one shift of its noise levels, in training and in sampling. By default the model's."""
     dit_config: DitConfig = DitConfig()
 

@@ -95,8 +95,8 @@ _LIMITED: tuple[tuple[tuple[str, ...], tuple[Any, ...], str], ...] = (
     (("training.model.moba_config",), ({},), "VMoBA is not ported. Use training.vsa.sparsity."),
     (
         ("training.dit_precision",),
-        ("fp32",),
-        "Weights that train are always float32, and compute is bfloat16. Remove it.",
+        ("fp32", "bf16", "fp16"),
+        "Weights that train are always float32. Remove it.",
     ),
     (
         _each("pipeline.dit_config", "r_embedder", "r_embedder_fusion", "r_embedder_gate_value")
@@ -117,12 +117,13 @@ _LIMITED: tuple[tuple[tuple[str, ...], tuple[Any, ...], str], ...] = (
     (("callbacks.validation.keyboard_value_scale",), (1.0,), "No model here takes actions. Remove it."),
 )
 
-# None of these can change what a step computes. Those that are limited too get here only with a harmless value.
+# None of these changes what a step computes here. Those that are limited too get here only with a harmless value.
 _MEANINGLESS = (
     *_of_roles("attention_backend"),
     *_of_roles(_REMAT, _SCORERS),
     *_of_roles("num_frames_per_block", _SCORERS),
     "method.attn_kind",
+    "training.dit_precision",
     "training.distributed.pin_cpu_memory",
     *_each("training.data", "preprocessed_data_type", "native_shape_bucketing", "require_existing_parquet_cache"),
     *_each("training.data", "dataloader_type", "streaming_manifest_path", "streaming_read_batch_size"),

@@ -53,6 +53,16 @@ def keys_of(section: type[Settings], prefix: str = "") -> Iterator[str]:
             yield from keys_of(inner, f"{key}.")
 
 
+def takes_only_text(dotted: str) -> bool:
+    """Whether the key is one such as a folder's name, in which brackets are just characters."""
+    sections: list[type[Settings]] = [RunConfig]
+    fields: list[FieldInfo] = []
+    for name in dotted.split("."):
+        fields = [section.model_fields[name] for section in sections if name in section.model_fields]
+        sections = [*METHODS.values()] if name == "method" else [*filter(None, map(section_of, fields))]
+    return any(field.annotation in (str, str | None) for field in fields)
+
+
 def check_places(tree: Tree, other_keys: Collection[str]) -> None:
     """Refuse an unknown key that belongs in another section, or is nearly one of `other_keys`, and say so."""
     try:

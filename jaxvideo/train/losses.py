@@ -9,7 +9,6 @@ from jaxtyping import Array, Float
 
 from jaxvideo.attention import Cache, Pattern
 from jaxvideo.diffusion.guidance import Velocity
-from jaxvideo.diffusion.noise import HORIZON
 from jaxvideo.models.family import BlockDenoiser
 from jaxvideo.train.draws import Draws
 
@@ -49,7 +48,7 @@ class Networks(Protocol):
         ...
 
     def frozen(self, role: str, *, average: bool = False) -> Velocity:
-        """Any role, or its EMA. Of two experts, the first sample's timestep picks one for the whole call."""
+        """Any role, or its EMA. Of two experts, each sample gets the one that serves its timestep."""
         ...
 
     def by_block(self, *, learning: bool) -> BlockDenoiser:
@@ -67,8 +66,11 @@ class Turn:
 
     choices: Any = None
     """A pytree of numbers. New values do not compile again."""
-    timestep: float = HORIZON
-    """One at which the learner is called, which decides the expert that learns."""
+    timestep: float | None = None
+    """One at which the learner is called, if one of two experts serves all its calls: only that one then runs.
+
+    With None both learn, each from the samples whose timesteps it serves.
+    """
     frozen_passes: Mapping[str, float] = field(default_factory=dict)
     """Calls of each role without gradient, for counting FLOPs."""
 

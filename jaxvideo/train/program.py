@@ -91,8 +91,9 @@ class Program:
             ema_decay=ema_decay_at(step, ema.decay or 0.0, ema.start_iter) if ema else 0.0,
             patterns={name: self._pattern(name, step, shape) for name in self.cast},
             updates={
-                roles[name].expert_at(turn.timestep): Update(self.learning_rate(name, step), turn.choices)
+                expert: Update(self.learning_rate(name, step), turn.choices)
                 for name, turn in turns.items()
+                for expert in roles[name].experts_at(turn.timestep)
             },
         )
 

@@ -10,14 +10,14 @@ from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.storage import AnyPath, locate
 from jaxvideo.train.cast import Cast
 from jaxvideo.train.causal import make_causal
-from jaxvideo.train.config import TILE_OF_SIZE, Models, RunConfig
-from jaxvideo.train.config_file import as_tree, overridden
+from jaxvideo.train.config import FIRST_FRAME_CHANCE, TILE_OF_SIZE, Models, RunConfig
+from jaxvideo.train.config_file import LORA_LEARNING_RATE, as_tree, overridden
+from jaxvideo.train.idle_keys import check_keys_are_used
+from jaxvideo.train.key_paths import peek
 from jaxvideo.train.methods import Method
-from jaxvideo.train.schedules import default_ema_decay
+from jaxvideo.train.schedules import WITH_WARMUP, default_ema_decay
 
 logger = logging.getLogger(__name__)
-
-_FIRST_FRAME_CHANCE = 0.1
 
 # None of these changes what a step computes. The global batch, which FastVideo's keys feed, is compared by itself.
 _MAY_CHANGE = (
@@ -27,6 +27,7 @@ _MAY_CHANGE = (
     "training.attention_kernel",
     "training.loop.",
     "training.distributed.",
+    "training.data.data_path",  # the data is compared by its contents
     "training.data.train_batch_size",
     "training.data.dataloader_num_workers",
     "training.model.enable_gradient_checkpointing_type",
@@ -39,6 +40,20 @@ _MAY_CHANGE = (
 )
 
 
+def as_begun(config: RunConfig, earlier: RunConfig | None) -> RunConfig:
+    """A run that began with a LoRA's rank beside `enable: false` goes on without the LoRA that the rank now implies."""
+    begun, kept = earlier.models.by_role if earlier else {}, {}
+    for role, model in config.models.by_role.items():
+        is_implied = model.lora.enable and "enable" not in model.lora.model_fields_set
+        if is_implied and role in begun and begun[role].lora == model.lora.model_copy(update={"enable": False}):
+            logger.warning("The %s of this run began with every weight training, and goes on so.", role)
+            kept[f"models.{role}.lora.enable"] = False
+    rate = config.training.optimizer.learning_rate
+    if earlier and "models.student.lora.enable" in kept and rate == LORA_LEARNING_RATE:
+        return overridden(config, kept | {"training.optimizer.learning_rate": earlier.training.optimizer.learning_rate})
+    return overridden(config, kept) if kept else config
+
+
 def with_roles(config: RunConfig, method: Method) -> RunConfig:
     """With exactly the method's roles. One that the file leaves out starts as the student does."""
     named = config.models.by_role
@@ -48,18 +63,20 @@ def with_roles(config: RunConfig, method: Method) -> RunConfig:
 
 
 def resolve_alone(config: RunConfig, method: Method, earlier: RunConfig | None = None) -> RunConfig:
-    """Fill in what follows from the file itself. A resumed run keeps the EMA decay that it began with."""
+    """Fill in what follows from the file itself. A resumed run keeps the EMA decay and the ramps that it began with."""
     filled: dict[str, Any] = {"training.data.global_batch_size": config.training.global_batch_size}
     if config.callbacks.ema and config.callbacks.ema.decay is None:
         recorded = earlier and earlier.callbacks.ema
         default = method.default_ema_decay or default_ema_decay(config.training.loop.max_train_steps)
         filled["callbacks.ema.decay"] = recorded.decay if recorded else default
-    if method.frozen_roles and (ramp := config.training.vsa.ramp) and ramp[1] == 1:
-        logger.info("Distillation ramps the sparsity only with a training.vsa.decay_interval_steps above 1.")
+    optimizer, ramp = config.training.optimizer, config.training.vsa.ramp
+    begun_flat = earlier and earlier.training.optimizer.lr_scheduler in WITH_WARMUP
+    if optimizer.lr_warmup_steps and optimizer.lr_scheduler in WITH_WARMUP and not begun_flat:
+        filled["training.optimizer.lr_scheduler"] = WITH_WARMUP[optimizer.lr_scheduler]
+        if (critics := getattr(config.method, "fake_score_lr_scheduler", None)) in WITH_WARMUP:
+            filled["method.fake_score_lr_scheduler"] = WITH_WARMUP[critics]
+    if earlier and method.frozen_roles and ramp and ramp[1] == 1 and earlier.training.vsa.decay_interval_steps == 0:
         filled["training.vsa.decay_interval_steps"] = 0
-    for role, model in config.models.by_role.items():
-        if model.lora.rank and not model.lora.enable:
-            logger.warning("models.%s.lora has a rank but no `enable: true`, so every weight trains.", role)
     return overridden(with_roles(config, method), filled)
 
 
@@ -69,9 +86,18 @@ def resolve(
     cast: Cast,
     earlier: RunConfig | None,
     latent_shapes: Collection[tuple[int, ...]] = (),
+    clip_settings: Mapping[str, Any] | None = None,
 ) -> tuple[RunConfig, SamplingRecord]:
-    """The config with the models' own defaults in place, and the student's record before the method changes it."""
+    """The config with the models' own defaults in place, and the student's record before the method changes it.
+
+    `clip_settings` are the size and the rate that the data was preprocessed at.
+    """
+    check_keys_are_used(config, method, cast["student"].record, lambda key: _is_unchanged(key, config, earlier))
     (family, base), data, vsa = cast["student"], config.training.data, config.training.vsa
+    if latent_shapes and clip_settings:
+        base = base.changed("The dataset's settings", **clip_settings)
+    if earlier:
+        base = _with_defaults_of(earlier, base, cast["student"].family, makes_samples=not latent_shapes)
     frames = data.num_frames or (data.num_latent_t and family.geometry.clip_size((data.num_latent_t, 1, 1))[0])
     size = {"num_frames": frames or None, "height": data.num_height or None, "width": data.num_width or None}
     with blaming("training.data"):
@@ -90,11 +116,13 @@ def resolve(
         "training.vsa.tile": record.tile,
     }
     asked_frames = family.geometry.latent_shape(record.num_frames, record.height, record.width)[1]
-    record, of_causal = make_causal(config, method, cast, record, latent_shapes)
+    record, of_causal = make_causal(config, method, cast, record, latent_shapes, earlier)
+    with blaming("training.data"):
+        record.check_size(family.geometry)
     filled |= of_causal
     chance = config.training.model.first_frame_conditioning_p
     if family.image_input == "frame" and not method.frozen_roles:
-        filled["training.model.first_frame_conditioning_p"] = _FIRST_FRAME_CHANCE if chance is None else chance
+        filled["training.model.first_frame_conditioning_p"] = FIRST_FRAME_CHANCE if chance is None else chance
     elif chance:
         raise InputError(
             "training.model.first_frame_conditioning_p is for finetuning Wan 2.2 TI2V or LTX-2. Remove it."
@@ -126,6 +154,25 @@ def check_same_run(config: RunConfig, earlier: RunConfig, folder: AnyPath) -> No
             f"{folder} holds a run with other settings: {differences}. "
             f"Restore them to resume, or set training.checkpoint.output_dir to a new folder.{reset}"
         )
+
+
+def _is_unchanged(key: str, config: RunConfig, earlier: RunConfig | None) -> bool:
+    """Whether a run that has begun had this setting. `check_same_run` sees to those that may not change."""
+    if earlier is None:
+        return False
+    return not key.startswith(_MAY_CHANGE) or peek(as_tree(config), key) == peek(as_tree(earlier), key)
+
+
+def _with_defaults_of(
+    earlier: RunConfig, base: SamplingRecord, family: Family, *, makes_samples: bool
+) -> SamplingRecord:
+    """What a run took from its model when it began stays, even if more is known of that model by now."""
+    data = earlier.training.data
+    size = {"height": data.num_height or None, "width": data.num_width or None} if makes_samples else {}
+    if makes_samples and data.num_latent_t and not data.num_frames:
+        size["num_frames"] = family.geometry.clip_size((data.num_latent_t, 1, 1))[0]
+    sparsity = earlier.training.vsa.sparsity if base.sparsity else None
+    return base.changed("The run's settings", shift=earlier.pipeline.flow_shift, sparsity=sparsity, **size)
 
 
 def _is_folder(path: AnyPath, family: Family) -> bool:

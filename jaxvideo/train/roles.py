@@ -35,8 +35,14 @@ class Role:
         """The names under which the state and checkpoints hold them."""
         return (self.name,) if self.boundary is None else (self.name, f"{self.name}_2")
 
-    def expert_at(self, timestep: float) -> str:
-        return self.experts[self.boundary is not None and float(timestep) < HORIZON * self.boundary]
+    def expert_at(self, timestep: float | None) -> str:
+        return self.experts_at(timestep)[0]
+
+    def experts_at(self, timestep: float | None) -> tuple[str, ...]:
+        """The one that serves a timestep; for None, all."""
+        if timestep is None or self.boundary is None:
+            return self.experts
+        return (self.experts[float(timestep) < HORIZON * self.boundary],)
 
     def weights(self, state: State, bases: Bases, *, average: bool) -> list[Weights]:
         """The whole weights of each expert."""

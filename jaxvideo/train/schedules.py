@@ -20,6 +20,8 @@ SchedulerName = Literal[
     "piecewise_constant",
     "multistep",
 ]
+WITH_WARMUP = {"constant": "constant_with_warmup", "piecewise_constant": "multistep"}
+"""The schedulers that have no warm-up, and their twins that do."""
 
 
 class LearningRateSchedule(Settings):
@@ -27,7 +29,8 @@ class LearningRateSchedule(Settings):
     """With a LoRA the default is 1e-4. It is not scaled by the batch size."""
     lr_scheduler: SchedulerName = "constant"
     lr_warmup_steps: NonNegativeInt = 0
-    """Of a linear rise from 0. `constant` and `piecewise_constant` have none."""
+    """Of a linear rise from 0. With any, `constant` becomes `constant_with_warmup`, and `piecewise_constant`
+    `multistep`."""
     lr_num_cycles: NonNegativeFloat = 1
     """For `cosine_with_restarts`."""
     lr_power: NonNegativeFloat = 1
@@ -48,7 +51,7 @@ class LearningRateSchedule(Settings):
 
     def rate(self, step: int, last_step: int) -> float:
         done, warmup = step - 1, self.lr_warmup_steps
-        if done < warmup and self.lr_scheduler not in ("constant", "piecewise_constant"):
+        if done < warmup and self.lr_scheduler not in WITH_WARMUP:
             return self.learning_rate * done / warmup
         progress = min(1, (done - warmup) / max(1, last_step - warmup))
         match self.lr_scheduler:

@@ -122,7 +122,12 @@ class Objective:
                 optimiser, rate = self.roles[loss.role].optimiser, controls.updates[expert].learning_rate
                 assert optimiser is not None
                 moved[expert], norm = optimiser.update(state[expert], mean, gradients, rate, controls.ema_decay)
-                losses[f"{loss.role}_loss"], norms[f"{loss.role}_grad_norm"] = mean, norm
+                if _both_learn(self.roles[loss.role], controls):
+                    # No gradient means that no sample was this expert's. Momentum and weight decay must not move it.
+                    rested = state[expert].averaged(controls.ema_decay)
+                    moved[expert] = jax.tree.map(functools.partial(jnp.where, norm == 0), rested, moved[expert])
+                name = f"{loss.role}_grad_norm"
+                losses[f"{loss.role}_loss"], norms[name] = mean, jnp.hypot(norms[name], norm) if name in norms else norm
                 metrics |= logged
             metrics |= {"loss": sum(losses.values()), "grad_norm": jnp.linalg.norm(jnp.array([*norms.values()]))}
             return moved, (metrics | losses | norms) if len(self.losses) > 1 else metrics
@@ -134,7 +139,7 @@ class Objective:
 
         def evaluate(state: State, constants: Constants, rows: Rows, controls: Controls) -> Array:
             loss, expert = self._due(controls)[0]
-            value = functools.partial(self._value, loss, expert, state, constants, rows, controls)
+            value = functools.partial(self._value, loss, expert, state, constants, rows, controls, average=True)
             return _mean_over_microbatches(lambda index: value(state[expert].average, index)[0], len(rows.text))
 
         return jax.jit(evaluate)
@@ -174,6 +179,7 @@ class Objective:
         controls: Controls,
         learning: Weights,
         index: Array,
+        average: bool = False,
     ) -> tuple[Array, Metrics]:
         rows = jax.tree.map(lambda array: array[index], rows)
         latents, text = rows.latents, rows.text
@@ -190,7 +196,7 @@ class Objective:
             choices=controls.updates[expert].choices,
             audio=rows.audio,
         )
-        networks = _Networks(self, state, constants.bases, controls.patterns, rows, loss, expert, learning)
+        networks = _Networks(self, state, constants.bases, controls, rows, loss, expert, learning, average)
         result = loss.compute(networks, batch)
         return result if isinstance(result, tuple) else (result, {})
 
@@ -200,32 +206,33 @@ class _Networks:
     objective: Objective
     state: State
     bases: Bases
-    patterns: Mapping[str, Pattern]
+    controls: Controls
     rows: Rows
     loss: Loss
     expert: str
     learning: Weights
+    average: bool
+    """Whether the learner's other expert is its EMA."""
 
     @property
     def learner(self) -> Velocity:
         role = self.objective.roles[self.loss.role]
-        weights = role.assemble(self.expert, self.learning, self.bases)
-        return self._denoiser(role, weights, self.loss.attends(self.patterns[role.name]), self.objective.remat)
+        pattern = self.loss.attends(self.controls.patterns[role.name])
+        own = role.assemble(self.expert, self.learning, self.bases)
+        if not _both_learn(role, self.controls):
+            return self._denoiser(role, own, pattern, self.objective.remat)
+        weights = role.weights(self.state, self.bases, average=self.average)
+        weights[role.experts.index(self.expert)] = own
+        return _routed([self._denoiser(role, one, pattern, self.objective.remat) for one in weights], role.boundary)
 
     def frozen(self, role: str, *, average: bool = False) -> Velocity:
         chosen = self.objective.roles[role]
         experts = [
-            self._denoiser(chosen, one, self.patterns[role], "none")
+            self._denoiser(chosen, one, self.controls.patterns[role], "none")
             for one in chosen.weights(self.state, self.bases, average=average)
         ]
-
-        def velocity(latents: Array, timesteps: Array, text: Array) -> Array:
-            inputs = jax.lax.stop_gradient((latents, timesteps, text))
-            if chosen.boundary is None:
-                return experts[0](*inputs)
-            return jax.lax.cond(timesteps[0].max() >= HORIZON * chosen.boundary, *experts, *inputs)
-
-        return velocity
+        velocity = _routed(experts, chosen.boundary)
+        return lambda *inputs: velocity(*jax.lax.stop_gradient(inputs))
 
     def by_block(self, *, learning: bool) -> BlockDenoiser:
         role = self.objective.roles["student"]
@@ -247,6 +254,26 @@ class _Networks:
             return denoiser(latents, timesteps, text, **conditions)
 
         return velocity
+
+
+def _both_learn(role: Role, controls: Controls) -> bool:
+    return role.boundary is not None and all(expert in controls.updates for expert in role.experts)
+
+
+def _routed(experts: Sequence[Velocity], boundary: float | None) -> Velocity:
+    """Gives each sample the velocity of the expert that serves its timestep. One that serves none does not run."""
+    if boundary is None:
+        return experts[0]
+
+    def velocity(latents: Array, timesteps: Array, text: Array) -> Array:
+        is_high = timesteps.max(axis=1) >= HORIZON * boundary
+        high, low = (
+            jax.lax.cond(serves.any(), expert, lambda x, *_: jnp.zeros(x.shape), latents, timesteps, text)
+            for expert, serves in zip(experts, (is_high, ~is_high), strict=True)
+        )
+        return jnp.where(per_sample(is_high, latents), high, low)
+
+    return velocity
 
 
 def _options() -> dict[str, str] | None:

@@ -43,7 +43,10 @@ def test_a_text_file_has_a_prompt_on_each_line(tmp_path):
         ("p.csv", b"caption\na cat, a dog\n", "line 2: more cells than the header"),
         ("p.csv", b"text\na cat\n", "line 2: no caption"),
         ("p.csv", b"caption,height\na cat,tall\n", "line 2: height: .*'tall'"),
-        ("p.json", b'[{"caption": "a", "video_path": "a.mp4"}]', "entry 1: video_path is set"),
+        ("p.json", b'[{"caption": "a", "control_video_path": "a.mp4"}]', "entry 1: control_video_path is set"),
+        ("p.csv", b"caption,negative_promt\na,b\n", "line 2: .*'negative_promt'. Did you mean 'negative_prompt'"),
+        ("p.csv", b"caption,cfg,guidance\na,2,3\n", "line 2: guidance and another column both set guidance"),
+        ("p.csv", b'caption,timesteps\na,"500,900"\n', "line 2: timesteps must fall"),
         ("p.json", b'{"data": [', "Cannot read"),
         ("p.jsonl", b'"a cat"\n{"caption": ', "line 2"),
         ("p.parquet", b"not parquet", "Cannot read the prompts"),
@@ -56,6 +59,17 @@ def test_faults_are_named(tmp_path, name, content, message):
         read_prompts(tmp_path / name)
 
 
-def test_the_rate_of_a_source_clip_is_no_setting(tmp_path):
-    (tmp_path / "p.csv").write_text("caption,fps\na cat,30\n")
-    assert read_prompts(tmp_path / "p.csv")[0].fps is None
+def test_the_usual_names_of_settings_are_read(tmp_path):
+    (tmp_path / "p.csv").write_text(
+        'Prompt,Negative,CFG,Frames,FPS,timesteps,notes\na cat,blur,2.5,9,30,"1000, 500",x\n'
+    )
+    [prompt] = read_prompts(tmp_path / "p.csv")
+    assert (prompt.negative_prompt, prompt.guidance, prompt.num_frames, prompt.fps) == ("blur", 2.5, 9, 30)
+    assert prompt.timesteps == (1000, 500)
+
+
+@pytest.mark.parametrize("clip", [{"video_path": "absent.mp4", "fps": 30}, {"duration_sec": 0, "fps": 0, "height": 0}])
+def test_what_fastvideo_says_of_a_source_clip_is_no_setting(tmp_path, clip):
+    (tmp_path / "p.json").write_text(json.dumps({"data": [{"caption": "a cat"} | clip]}))
+    [prompt] = read_prompts(tmp_path / "p.json")
+    assert prompt.model_dump(exclude_none=True, exclude={"source"}) == {"caption": "a cat"}

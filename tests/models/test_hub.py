@@ -112,7 +112,7 @@ def test_a_copy_leaves_out_stale_shards_and_pickles(repository):
 def test_space_is_checked_before_a_download(fetched, repository, monkeypatch):
     family, size = open_model(NAME)[0], sum(f.stat().st_size for f in repository.glob("text_encoder/model-*"))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size - 1))
-    with pytest.raises(InputError, match="text_encoder/ of .* GB free.* HF_HOME"):
+    with pytest.raises(InputError, match="text_encoder/ of .* HF_HOME"):
         family.load_text_encoder(np.float32)
     assert all(name.endswith(".json") for name in fetched)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=size))

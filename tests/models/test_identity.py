@@ -91,7 +91,9 @@ def test_a_signature_survives_rounding_and_tells_other_weights(wan_folder, tmp_p
 @pytest.mark.parametrize(
     "file", [INDEX, "transformer/config.json", "vae/config.json", "scheduler/scheduler_config.json"]
 )
-@pytest.mark.parametrize("text", ["[" * 100_000, '{"a": ' + "9" * 5000 + "}", "[]"], ids=len)
+@pytest.mark.parametrize(
+    "text", ["[" * 100_000, '{"a": ' + "9" * 5000 + "}", "[]", '{"a": ' + "[" * 900 + "]" * 900 + "}"], ids=len
+)
 def test_a_broken_json_file_is_named(wan_folder, tmp_path, file, text):
     folder = shutil.copytree(wan_folder, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
     (folder / file).write_text(text)

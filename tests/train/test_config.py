@@ -5,6 +5,7 @@ from jaxvideo.train.config_file import as_tree, as_yaml, parse_value, recipes
 
 MINIMAL = {"models": {"student": {"init_from": "m"}}}
 ALIAS_BOMB = "k0: &k0 []\n" + "".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9}]\n" for n in range(12))
+MERGE_BOMB = "k0: &k0 {a: 1}\n" + "".join(f"k{n + 1}: &k{n + 1} {{<<: [*k{n}, *k{n}]}}\n" for n in range(60))
 FASTVIDEO_STYLE = """\
 models:
   student: {_target_: fastvideo.train.models.wan.WanModel, init_from: org/model, trainable: true}
@@ -92,8 +93,19 @@ def test_a_wrong_key_is_named(key, value, message):
         (b"a: &a [*a]", "aliases"),
         (ALIAS_BOMB.encode(), "aliases"),
         (b"[" * 2000, "YAML"),
+        (MERGE_BOMB.encode(), "aliases"),
+        (b"a: " + b"[" * 30 + b"]" * 30, "levels"),
+        (b"? [a]\n: 1", "line 1 is not plain text"),
+        (b"a: !!python/object:os.system x", "YAML"),
+        (b"training: {data: {seed: 2026-02-30}}", "seed: .*integer, not '2026-02-30'"),
+        (b"training: {loop: {max_train_steps: %s}}" % (b"9" * 5000), "max_train_steps: "),
+        (b"training: {loop: {max_train_steps: %s}}" % (b"9" * 400), "max_train_steps: the number is too large"),
+        (b"training: {data: {global_batch_size: 100000000}}", "global_batch_size: .*65536"),
+        (b"training: {loop: {gradient_accumulation_steps: 100000000}}", "100,000,000 rows"),
+        (b"callbacks: {validation: {dataset_file: p, num_videos_per_prompt: 100000}}", "per_prompt: .*1000"),
         (b"extends: lora", "no recipe 'lora'"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_broken_file_is_named(tmp_path, content, message):
     (tmp_path / "run.yaml").write_bytes(content)
@@ -122,3 +134,59 @@ def test_every_recipe_loads_by_name():
         load_config("wan2.1-14B/vsa")
     for name in filter(lambda name: name.startswith(("wan", "tiny")), recipes()):
         assert name.split("/")[0].rpartition("-")[2] in str(load_config(name).models).lower()
+
+
+def from_text(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text)
+    return load_config(tmp_path / "run.yaml")
+
+
+@pytest.mark.parametrize("name", ["1.10", "007", "1e3", "0x1F", "1_000", "+5", "2026-02-30", "2026-02-28", ".inf", "="])
+def test_a_name_that_looks_like_something_else_keeps_its_spelling(tmp_path, name):
+    training = f"training:\n  checkpoint:\n    output_dir: {name}\n  data: {{data_path: {{{name}: 2}}}}"
+    config = from_text(tmp_path, f"extends: lora_t2v\n{training}")
+    assert (config.training.checkpoint.output_dir, config.training.data.data_path) == (name, {name: 2})
+    assert from_text(tmp_path, as_yaml(as_tree(config))) == config
+
+
+def test_numbers_stay_numbers_in_any_spelling(tmp_path):
+    training = "{loop: {max_train_steps: 1e3}, data: {seed: 0x10}, optimizer: {learning_rate: 1.0e-4, eps: 1_0}}"
+    config = from_text(tmp_path, f"extends: lora_t2v\ntraining: {training}")
+    optimizer = config.training.optimizer
+    values = config.training.loop.max_train_steps, config.training.data.seed, optimizer.learning_rate, optimizer.eps
+    assert [(type(value), value) for value in values] == [(int, 1000), (int, 16), (float, 1e-4), (float, 10)]
+
+
+def test_merge_keys_give_way_to_own_keys_and_to_earlier_merges(tmp_path):
+    roles = "student: &s {init_from: a, lora: {rank: 2}}, teacher: &t {init_from: b, frozen_dtype: int8}"
+    critic = from_text(tmp_path, f"models: {{{roles}, critic: {{lora: {{rank: 4}}, <<: [*t, *s]}}}}").models.critic
+    assert (critic.init_from, critic.frozen_dtype, critic.lora.rank) == ("b", "int8", 4)
+
+
+@pytest.mark.parametrize(
+    "empty",
+    ["models:\n  student:\n    lora:\n      # rank: 8\n", "models:\n", "training:\n  checkpoint:\n", "method:\n"],
+)
+def test_an_empty_section_changes_nothing(tmp_path, empty):
+    recipe = "extends: wan2.1-1.3b/lora-dmd2\n"
+    assert from_text(tmp_path, recipe + empty) == from_text(tmp_path, recipe)
+
+
+def test_null_is_the_default_even_for_a_section(tmp_path):
+    assert not from_text(tmp_path, "extends: lora_t2v\nmodels: {student: {lora: null}}").models.student.lora.enable
+    assert from_text(tmp_path, "extends: tiny-wan/pcm\n").callbacks.ema is not None
+    assert from_text(tmp_path, "extends: tiny-wan/dmd2\ncallbacks:\n  ema:\n").callbacks.ema.decay == 0.98
+
+
+def test_a_rank_turns_a_lora_on_unless_it_is_switched_off():
+    on, off = (load_config(MINIMAL, {"models.student.lora": {"rank": 32} | own}) for own in ({}, {"enable": False}))
+    assert (on.models.student.lora.enable, on.training.optimizer.learning_rate) == (True, 1e-4)
+    assert (off.models.student.lora.enable, off.training.optimizer.learning_rate) == (False, 1e-5)
+    with pytest.raises(InputError, match="lora: give a rank"):
+        load_config(MINIMAL, {"models.student.lora.alpha": 8})
+
+
+def test_brackets_on_the_command_line_are_a_mapping_unless_the_key_takes_a_name():
+    words = {"training.data.data_path": "{a: 2, gs://b/c: 1}", "training.checkpoint.output_dir": "[1]"}
+    training = load_config(MINIMAL, {key: parse_value(key, text) for key, text in words.items()}).training
+    assert (training.data.data_path, training.checkpoint.output_dir) == ({"a": 2, "gs://b/c": 1}, "[1]")

@@ -27,6 +27,7 @@ def test_keys_with_no_meaning_change_nothing_and_are_noted_once(caplog):
     noted = {
         "models.student.attention_backend": "FLASH_ATTN",
         "method.attn_kind": "vsa",
+        "training.dit_precision": "bf16",
         "training.distributed.pin_cpu_memory": False,
         "training.data.preprocessed_data_type": "t2va",
         "training.data.dataloader_type": "streaming",
@@ -102,7 +103,7 @@ def test_the_pipeline_may_be_a_file(tmp_path):
         ("models.reference", {"init_from": "m"}, {}),
         ("method.chunk_size", 2, FORCING | {"models.student.num_frames_per_block": 3}),
         ("training.model_path", "another", {}),
-        ("training.dit_precision", "bf16", {}),
+        ("training.dit_precision", "fp4", {}),
         ("training.distributed.tp_size", 2, {}),
         ("training.data.preprocessed_data_type", "ref2va", {}),
         ("training.data.fixed_sequence_capacities", [4096], {}),
@@ -127,7 +128,7 @@ def test_what_would_change_the_result_is_refused_by_name(key, value, beside):
 
 def test_validation_can_leave_out_the_prompts_media(runs, tmp_path):
     (prompts := tmp_path / "prompts.csv").write_text(
-        "caption,video_path,image_path,steps,num_frames,height,width\na cat,a.mp4,a.png,1,5,16,16\n"
+        "caption,control_video_path,image_path,steps,num_frames,height,width\na cat,a.mp4,a.png,1,5,16,16\n"
     )
     keys = {"callbacks.validation.dataset_file": str(prompts), "training.loop.max_train_steps": 1}
     with pytest.raises(InputError, match="video_path is set"):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ from jaxvideo.media import write_image
 from jaxvideo.models.wan.network import WanNetwork
 from jaxvideo.train.draws import Draws
 from jaxvideo.train.flow_loss import flow_loss
+from jaxvideo.train.losses import Loss
+from jaxvideo.train.methods import Method
+from jaxvideo.train.methods.base import Prepared
+from jaxvideo.train.methods.kd import Kd
 from tests.oracles import write_random_i2v_a14b, write_random_t2v_a14b, write_random_ti2v
 from tests.training import LATENT_SHAPE, Runs, losses, random_rows, stored_state
 
@@ -139,3 +144,60 @@ def test_dmd2_calls_every_expert_only_in_its_range_and_steps_only_those_that_lea
         turns = [row[f"{role}_expert"] for row in run.metrics]
         assert [state[role]["updates"], state[f"{role}_2"]["updates"]] == [turns.count(1), turns.count(2)]
         assert set(turns) == {1, 2}
+
+
+@pytest.fixture
+def linear_experts(tmp_path, monkeypatch):
+    """Runs on two experts whose velocity is one of their weights times the latents, and those two weights."""
+
+    def linear(network, weights, *arguments):
+        return lambda latents, timesteps, text, fps: latents * weights["proj_out.bias"][0]
+
+    monkeypatch.setattr(WanNetwork, "denoiser", linear)
+    runs = Runs(write_random_t2v_a14b(tmp_path / "model"), None)
+    return runs, [float(expert["proj_out.bias"][0]) for expert in Pipeline.from_pretrained(runs.model).experts]
+
+
+class EvenLevels(Method):
+    """It knows nothing of experts."""
+
+    def losses(self, setup):
+        def loss(networks, batch):
+            level = 0.7 + 0.3 * batch.draws.uniform("level")
+            return flow_loss(
+                networks.learner, batch.latents, batch.text, batch.draws.normal("noise", batch.shape), level
+            )
+
+        return [Loss("student", loss)]
+
+
+def test_each_sample_of_a_custom_method_trains_the_expert_that_serves_its_timestep(linear_experts, tmp_path):
+    (runs, weights), rows = linear_experts, random_rows()
+    settings = {"training.optimizer.learning_rate": 1e-9, "training.loop.max_train_steps": 12}
+    run, served = runs.fit(tmp_path / "run", SETTINGS | settings, dataset=rows, method=EvenLevels()), []
+    for row in run.metrics:
+        _, clean, _, u, noise, _ = drawn_for(row["step"], rows)
+        sigma, slopes = (0.7 + 0.3 * u).view(4, 1, 1, 1, 1), torch.tensor(weights, requires_grad=True)
+        velocity = torch.where(sigma >= 0.875, *slopes) * ((1 - sigma) * clean + sigma * noise)
+        (loss := (velocity - (noise - clean)).square().mean()).backward()
+        assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), slopes.grad.norm().item()), rel=1e-4)
+        served.append((slopes.grad != 0).numpy())
+    state = stored_state(run.path, role=None)
+    assert [state["student"]["updates"], state["student_2"]["updates"]] == np.sum(served, axis=0).tolist()
+    assert 12 < np.sum(served) < 24  # in some steps both learn, and in some only one
+
+
+def test_kd_trains_each_expert_on_its_own_states(linear_experts, tmp_path):
+    (runs, weights), timesteps = linear_experts, np.array([1000, 900, 500, 200, 0], np.float32)
+    states = np.broadcast_to(np.arange(1, 6, dtype=np.float32).reshape(5, 1, 1, 1, 1), (5, 4, 1, 2, 2))
+    text = random_rows()[0]["text_embedding"]
+    method = Kd(t_list=timesteps.tolist())
+    prepared = Prepared(method, [{"vae_latent": states.reshape(20, 1, 2, 2), "text_embedding": text}], 5)
+    settings = {"training.optimizer.learning_rate": 1e-9, "training.data.global_batch_size": 1, "method._target_": "kd"}
+    with mock.patch.object(Kd, "prepare", return_value=prepared):
+        run = runs.fit(tmp_path / "run", SETTINGS | settings, dataset=random_rows(), method=method)
+    for row in run.metrics:
+        own = (0, 1) if row["student_expert"] == 1 else (2, 3)
+        errors = [(n + 1) * (1 - timesteps[n] / 1000 * weights[row["student_expert"] - 1]) - 5 for n in own]
+        assert any(row["loss"] == pytest.approx(0.5 * error**2, rel=1e-5) for error in errors)
+    assert {row["student_expert"] for row in run.metrics} == {1, 2}

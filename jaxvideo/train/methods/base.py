@@ -79,6 +79,8 @@ class Method(Settings):
     """Those whose work is done once `prepare` returns."""
     reads_audio: ClassVar[bool] = False
     """Whether its losses use `Microbatch.audio`."""
+    model_keys: ClassVar[tuple[str, ...]] = ()
+    """Those of `training.model` that its losses read. A run that sets another is refused."""
     default_ema_decay: ClassVar[float | None] = None
 
     def losses(self, setup: Setup) -> list[Loss]:
@@ -94,6 +96,10 @@ class Method(Settings):
     def causal_settings(self) -> dict[str, Any] | None:
         """None if the student is bidirectional. Otherwise what the method adds to `pipeline.dit_config`."""
         return None
+
+    def idle_keys(self) -> dict[str, str]:
+        """Its own keys that its other settings leave unused, each with what it needs. Setting one is refused."""
+        return {}
 
     def prepare(self, setup: Setup, cast: "Cast", rows: "IndexedSource") -> Prepared | None:
         """Work to do once before training, if any."""

@@ -17,6 +17,10 @@ from jaxvideo.train.methods.base import Method, Setup
 class Finetune(Method):
     target: str = Field("finetune", alias="_target_")
     reads_audio: ClassVar[bool] = True
+    model_keys: ClassVar = (
+        *("weighting_scheme", "logit_mean", "logit_std", "mode_scale"),
+        *("precondition_outputs", "first_frame_conditioning_p"),
+    )
 
     def losses(self, setup: Setup) -> list[Loss]:
         model, timesteps = setup.config.training.model, HORIZON * training_table(setup.shift)

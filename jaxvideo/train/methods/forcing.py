@@ -1,7 +1,7 @@
 """Diffusion forcing and teacher forcing: flow matching on a causal model, with a noise level for each block."""
 
 import math
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +20,7 @@ class Forcing(Method):
     """In `diffusion_forcing` a block sees the noisy blocks before it, and in `teacher_forcing` their clean copies."""
 
     target: str = Field("diffusion_forcing", alias="_target_")
+    model_keys: ClassVar = ("precondition_outputs",)
 
     min_timestep_ratio: Chance = 0.0
     max_timestep_ratio: Chance = 1.0

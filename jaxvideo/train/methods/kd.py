@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from einops import rearrange
 from jaxtyping import Array
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeFloat, model_validator
 
-from jaxvideo.diffusion.noise import HORIZON, Span
+from jaxvideo.diffusion.noise import HORIZON, expert_span
 from jaxvideo.errors import InputError
 from jaxvideo.runs.record import StepCount
 from jaxvideo.train.field_types import as_list
-from jaxvideo.train.losses import Loss, Microbatch, Networks
+from jaxvideo.train.losses import Loss, Microbatch, Networks, Turn
 from jaxvideo.train.methods.base import Method, Prepared, Setup
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Kd(Method):
     teacher_guidance_scale: NonNegativeFloat = 1.0
     negative_prompt: str | None = None
     """By default the teacher's."""
-    trajectories_per_prompt: PositiveInt = 1
+    trajectories_per_prompt: Annotated[int, Field(gt=0, le=2**16)] = 1
     teacher_path_cache: str | None = None
     """The folder of trajectories; by default the run folder's name and `-trajectories`."""
 
@@ -58,11 +58,17 @@ class Kd(Method):
     def causal_settings(self) -> dict[str, Any] | None:
         return {} if self.causal else None
 
+    def idle_keys(self) -> dict[str, str]:
+        if self.teacher_guidance_scale > 1:
+            return {}
+        return {
+            "teacher_guidance_scale": "guides only above 1",
+            "negative_prompt": "needs a teacher_guidance_scale above 1",
+        }
+
     def prepare(self, setup: Setup, cast: "Cast", rows: "IndexedSource") -> Prepared:
         from jaxvideo.train.trajectory_making import open_trajectories  # it imports this module
 
-        if (validation := setup.config.callbacks.validation) and validation.data_path:
-            raise InputError("callbacks.validation.data_path is set, but kd has no held-out loss. Remove it.")
         source = open_trajectories(self, setup, cast, rows)
         return Prepared(self.changed("method", t_list=[*source.timesteps, 0]), source, len(source.timesteps) + 1)
 
@@ -71,14 +77,20 @@ class Kd(Method):
         return {"solver": "renoise", "timesteps": timesteps, "steps": len(timesteps), "guidance": 1.0}
 
     def losses(self, setup: Setup) -> list[Loss]:
+        if (validation := setup.config.callbacks.validation) and validation.data_path:
+            raise InputError("callbacks.validation.data_path is set, but kd has no held-out loss. Remove it.")
         block = setup.masked_visibility.block if self.causal else None
         timesteps = self._timesteps.astype(np.float32)
+
+        def plan(step: int, rng: np.random.Generator) -> Turn:
+            span = expert_span(timesteps, setup.boundaries.values(), rng)
+            return Turn(span, timesteps[span.first])
 
         def loss(networks: Networks, batch: Microbatch) -> Array:
             assert batch.stored is not None
             states = rearrange(batch.stored, "b (state c) t h w -> state b c t h w", state=len(timesteps) + 1)
             frames = batch.shape[1]
-            index = Span(0, len(timesteps)).entry_at(batch.draws.uniform_by_block("level", frames, block or frames))
+            index = batch.choices.entry_at(batch.draws.uniform_by_block("level", frames, block or frames))
             by_frame = index[:, None, :, None, None]
             noisy = jnp.take_along_axis(states, by_frame[None], axis=0)[0]
             velocity = networks.learner(noisy, jnp.asarray(timesteps)[index if block else index[:, :1]], batch.text)
@@ -86,7 +98,7 @@ class Kd(Method):
                 jnp.square(noisy - jnp.asarray(timesteps / HORIZON)[by_frame] * velocity - states[-1])
             )
 
-        return [Loss("student", loss)]
+        return [Loss("student", loss, plan)]
 
     @property
     def step_count(self) -> int:

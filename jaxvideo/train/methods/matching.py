@@ -81,6 +81,16 @@ class Matching(Method):
         own = {name: getattr(self, f"fake_score_{name}") for name in ("learning_rate", "betas", "lr_scheduler")}
         return own if role == "critic" else {}
 
+    def idle_keys(self) -> dict[str, str]:
+        if self.real_score_guidance_scale == 1:
+            names = ("negative_prompt", *["cfg_uncond.text"] * (self.cfg_uncond.text == "zero"))
+            return dict.fromkeys(names, "needs a real_score_guidance_scale other than 1")
+        return (
+            {}
+            if self.cfg_uncond.text == "negative_prompt"
+            else {"negative_prompt": "needs cfg_uncond.text negative_prompt"}
+        )
+
     def teacher_guidance(self, negative_prompt: str) -> Guidance:
         scale = self.real_score_guidance_scale
         text = negative_prompt if self.negative_prompt is None else self.negative_prompt

@@ -80,6 +80,18 @@ class Pcm(Method):
             raise ValueError("linear_quadratic_threshold is too large for linear_range: the levels must fall to 0")
         return self
 
+    def idle_keys(self) -> dict[str, str]:
+        idle = {}
+        if self.scheduler_type == "pcm":
+            idle |= dict.fromkeys(
+                ("linear_quadratic_threshold", "linear_range"), "needs scheduler_type pcm_linear_quadratic"
+            )
+        if not self.pred_decay_weight:
+            idle["pred_decay_type"] = "needs a pred_decay_weight"
+        if all(phases > 1 for _, phases in self._schedule):
+            idle["sampling_steps"] = "is for a student of one phase, and others take a step for each"
+        return idle
+
     def teacher_guidance(self, negative_prompt: str) -> Guidance:
         return Guidance(1.0 if self.not_apply_cfg_solver else self.distill_cfg)
 

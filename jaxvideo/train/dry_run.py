@@ -1,0 +1,65 @@
+"""Every check of a run that needs no weights, no data and no devices."""
+
+import dataclasses
+import logging
+import math
+import os
+from pathlib import Path
+
+from jaxvideo.errors import InputError
+from jaxvideo.hardware import Machine
+from jaxvideo.runs.folder import RunFolder
+from jaxvideo.storage import locate
+from jaxvideo.train.cast import Cast, outline_cast
+from jaxvideo.train.config import RunConfig
+from jaxvideo.train.config_file import load_config
+from jaxvideo.train.methods import Method
+from jaxvideo.train.program import Program
+from jaxvideo.train.resolve import as_begun, check_same_run, resolve, resolve_alone, with_roles
+from jaxvideo.train.suitability import check_suited
+from jaxvideo.train.validation_prompts import ValidationPrompts
+
+logger = logging.getLogger(__name__)
+
+
+def dry_run(config: RunConfig) -> RunConfig:
+    """The run with the defaults that follow from its file, or the `InputError` that `fit` would raise."""
+    method, run, earlier = config.method, RunFolder(locate(config.training.checkpoint.output_dir)), None
+    if _is_here(run.path):
+        run.check_free()
+        earlier = load_config(run.config_file) if run.steps() else None
+    config = with_roles(as_begun(config, earlier), method)
+    cast = outline_cast(config)
+    check_suited(config, method, cast)
+    if config.training.data.data_path is None:
+        raise InputError("training.data.data_path is not set. Give the folder that `jaxvideo preprocess` wrote.")
+    shapes = _assumed_shapes(earlier or config, method, cast)
+    resolved, record = resolve(config, method, cast, earlier, shapes)
+    if earlier:
+        check_same_run(resolved, earlier, run.path)
+    mesh = config.training.distributed.mesh
+    machine = dataclasses.replace(Machine.named("h100-1"), count=math.prod(dict(mesh or {}).values()))
+    student = Program(resolved, method, cast, record, shapes, machine).record(0)
+
+    validation = config.callbacks.validation
+    prompts = validation.dataset_file if validation else None
+    files = [prompts, *(model.transformer_override_safetensor for model in config.models.by_role.values())]
+    if absent := [file for file in files if file and not _is_here(file)]:
+        logger.warning("The run needs these, which are not on this disk and were not checked: %s.", ", ".join(absent))
+    if validation:
+        checked = validation.model_copy(update={"dataset_file": None} if prompts in absent else {})
+        ValidationPrompts(checked, cast["student"].family, config.training.data.seed).requests(student)
+    return resolve_alone(config, method, earlier)
+
+
+def _is_here(path: str | os.PathLike[str]) -> bool:
+    """A bucket is not asked: the machine that checks a run may lack the access of those that will train it."""
+    return Path(locate(path)).exists()
+
+
+def _assumed_shapes(config: RunConfig, method: Method, cast: Cast) -> list[tuple[int, ...]]:
+    """The smallest latents that the data could hold, since longer ones only add reasons to refuse."""
+    family = cast["student"].family
+    if not method.latents_needed_by and family.image_input != "channels":
+        return []
+    return [(family.geometry.channels, config.training.data.num_latent_t or 1, *family.geometry.patch[1:])]
