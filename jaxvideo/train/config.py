@@ -195,8 +195,8 @@ class Checkpointing(Settings):
     output_dir: str = "runs/run"
     """The run folder. For a file or a recipe, `runs/` and its name."""
     resume_from_checkpoint: str = "latest"
-    """Another run, or one of its `checkpoints/N`, to continue in this folder. The folder's own checkpoints always come
-    first."""
+    """Another run, or one of its `checkpoints/N`, to continue in this folder. Once the folder has checkpoints they come
+    first, and a source other than the one that the run began from is refused."""
     reset_lr_on_resume: bool = False
     """Allow other learning rates. The moments and the schedule's position stay."""
     every_minutes: NonNegativeFloat = 15
@@ -332,7 +332,7 @@ class Validation(Settings):
     dataset_file: OptionalText = None
     """A file of prompts to sample. Their own settings win over those here. Empty text leaves validation off."""
     data_path: DataPath | None = None
-    """Held-out latents, for `validation_loss`."""
+    """Held-out latents, for `validation_loss` (finetune) or `validation_objective` (other methods)."""
     loss_rows: Annotated[int, Field(gt=0, le=2**20)] = 64
     """How many of them. They are always the same rows, with the same noise."""
     every_steps: NonNegativeInt = 100
@@ -350,7 +350,7 @@ class Validation(Settings):
     use_validation_media_conditioning: bool = True
     """If false, the images and videos that the prompts name are left out."""
     output_dir: OptionalText = None
-    """By default `validation/` in the run folder."""
+    """By default `validation/` in the run folder. One folder serves one run."""
 
     @model_validator(mode="after")
     def _has_work(self) -> Self:

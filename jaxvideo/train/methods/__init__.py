@@ -1,6 +1,7 @@
 """Training methods, one to a file, and the table of their names."""
 
 from jaxvideo.train.methods.base import Method
+from jaxvideo.train.methods.custom import Custom
 from jaxvideo.train.methods.dmd2 import Dmd2
 from jaxvideo.train.methods.finetune import Finetune
 from jaxvideo.train.methods.forcing import Forcing
@@ -16,6 +17,7 @@ METHODS: dict[str, type[Method]] = {
     "diffusion_forcing": Forcing,
     "teacher_forcing": Forcing,
     "self_forcing": SelfForcing,
+    "custom": Custom,
 }
 
 __all__ = ["METHODS", "Method"]
