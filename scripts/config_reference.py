@@ -66,14 +66,14 @@ def _rows(section: type[Settings], prefix: str = "", only: Iterable[str] | None 
             rows |= {key: f"| `{key}` | | section | {meaning} |"} if meaning else {}
             rows |= _rows(inner, f"{key}.")
         else:
-            default = "required" if field.is_required() else _written(field.default)
+            default = "required" if field.is_required() else _written(field.get_default(call_default_factory=True))
             values = _values(TypeAdapter(field.rebuild_annotation()).json_schema())
             rows[key] = f"| `{key}` | {default} | {values} | {meaning} |".replace("|  |", "| |")
     return rows
 
 
 def _written(value: Any) -> str:
-    if value in (None, ()):
+    if value in (None, (), {}):
         return ""
     return f"`{value}`" if isinstance(value, str) else json.dumps(value).replace("e-0", "e-").removesuffix(".0")
 
