@@ -2,11 +2,8 @@
 
 import argparse
 import contextlib
-import itertools
 import logging
 import os
-import re
-from pathlib import Path
 
 import jaxvideo
 from jaxvideo.cli.options import MODEL_HELP, add_size
@@ -19,9 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, help=MODEL_HELP)
     prompts = parser.add_mutually_exclusive_group(required=True)
     prompts.add_argument("--prompt", metavar="TEXT")
-    prompts.add_argument("--prompts", type=Path, metavar="FILE", help="txt, csv, json, jsonl or parquet")
-    parser.add_argument("--output", required=True, type=Path, metavar="X.mp4|DIR")
-    parser.add_argument("--image", type=Path, metavar="FILE", help="the first frame, for a model that takes one")
+    prompts.add_argument("--prompts", metavar="FILE", help="txt, csv, json, jsonl or parquet")
+    parser.add_argument("--output", required=True, metavar="X.mp4|DIR")
+    parser.add_argument("--overwrite", action="store_true", help="replace X.mp4 even if jaxvideo did not generate it")
+    parser.add_argument("--image", metavar="FILE", help="the first frame, for a model that takes one")
     for flag, purpose in (("--lora", "a LoRA file or an exported folder"), ("--lora-2", "one for a low-noise expert")):
         parser.add_argument(
             flag, type=_lora, action="append", default=[], metavar="FILE[:SCALE]", help=f"{purpose}; may be repeated"
@@ -39,24 +37,36 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--local-attn-size", type=int, metavar="N", help="latent frames that a causal model sees")
     parser.add_argument("--sink-size", type=int, metavar="N", help="how many of those stay its first ones")
     parser.add_argument("--dtype", default="auto", help="auto (the default), bfloat16 or float32")
-    parser.add_argument("--quant", choices=("fp8", "int8", "none"), help="8-bit products; default: as it was trained")
+    parser.add_argument(
+        "--quant", choices=("fp8", "int8", "none"), help="quantize the matmuls; default: as it was trained"
+    )
     parser.add_argument("--attention-kernel", default="auto", metavar="NAME", help="default: the fastest that is right")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from jaxvideo import cluster
+    from jaxvideo.inference.outputs import VideoFile, VideoFolder, names_a_folder
     from jaxvideo.inference.prompts import Prompt, read_prompts
-    from jaxvideo.media import check_video_path
+    from jaxvideo.storage import local, locate, on_disk
 
     names = ("seed", "steps", "guidance", "guidance_2", "negative_prompt", "height", "width", "num_frames")
     names += ("fps", "local_attn_size", "sink_size", "solver", "shift", "timesteps")
-    options = {name: getattr(arguments, name) for name in names} | {"caption": "", "image_path": arguments.image}
+    image = None if arguments.image is None else on_disk(arguments.image, "An image")
+    options = {name: getattr(arguments, name) for name in names} | {
+        "caption": arguments.prompt or "",
+        "image_path": image,
+    }
     flags = Prompt.parse(options, "The options")
-    listed = read_prompts(arguments.prompts) if arguments.prompts else [Prompt(caption=arguments.prompt)]
+    listed = (
+        [Prompt(caption=flags.caption)] if arguments.prompts is None else read_prompts(local(locate(arguments.prompts)))
+    )
     prompts = [flags.changed(prompt.source, **prompt.model_dump()) for prompt in listed]  # a row's own settings win
-    paths = _paths(arguments.output, [prompt.caption for prompt in prompts])
-    for path in paths:
-        check_video_path(path)
+    if names_a_folder(arguments.output):
+        output = VideoFolder(arguments.output)
+    elif len(prompts) == 1:
+        output = VideoFile(arguments.output, arguments.overwrite)
+    else:
+        raise InputError(f"{len(prompts)} prompts cannot go into one file. Give a folder as --output.")
     pipeline = jaxvideo.Pipeline.from_pretrained(
         arguments.model,
         arguments.dtype,
@@ -65,9 +75,9 @@ def run(arguments: argparse.Namespace) -> None:
         quant=arguments.quant,
         attention_kernel=arguments.attention_kernel,
     )
-    for video, path in zip(pipeline.streams(prompts), paths, strict=True):
+    for video, prompt in zip(pipeline.streams(prompts), prompts, strict=True):
         if cluster.is_leader():
-            logger.info("Wrote %s", video.save(path))
+            logger.info("Wrote %s", output.save(video.write, prompt.caption))
     cluster.wait_for_all()
 
 
@@ -78,17 +88,3 @@ def _lora(text: str) -> tuple[str, float]:
         with contextlib.suppress(ValueError):
             return path, float(scale)
     return text, 1.0
-
-
-def _paths(output: Path, captions: list[str]) -> list[Path]:
-    """In a folder, numbering goes on from the files that are there, so that none is replaced."""
-    if output.suffix and not output.is_dir():
-        if len(captions) > 1:
-            raise InputError(
-                f"{len(captions)} prompts cannot go into the one file {output}. Give a folder as --output."
-            )
-        return [output]
-    taken = [int(found[1]) for path in output.glob("*.mp4") if (found := re.match(r"(\d+)-", path.name))]
-    numbers = itertools.count(max(taken, default=-1) + 1)
-    labels = ["-".join(re.findall(r"[^\W_]+", caption))[:48] for caption in captions]
-    return [output / f"{next(numbers):04}-{label}.mp4" for label in labels]

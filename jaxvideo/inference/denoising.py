@@ -1,11 +1,13 @@
 """The sampling loop, from noise and encoded text to latents. Generation and validation both run it."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +22,13 @@ from jaxvideo.diffusion.guidance import JointGuidance, guided_velocity
 from jaxvideo.diffusion.noise import HORIZON, snap
 from jaxvideo.diffusion.samplers import SolverState, Step, advance
 from jaxvideo.diffusion.streams import Latents, Streams
-from jaxvideo.inference.prompts import Prompt
-from jaxvideo.media import read_clip
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.family import Family, ImageInput, Network, TextEncoder, seeing
-from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.sharding import BATCH_AXES
+
+if TYPE_CHECKING:  # these need pydantic, and the benchmarks sample where it is not installed
+    from jaxvideo.inference.prompts import Prompt
+    from jaxvideo.runs.record import SamplingRecord
 
 
 def encode_prompts(encoder: TextEncoder, jobs: Sequence[tuple[Prompt, SamplingRecord]]) -> dict[str, np.ndarray]:
@@ -36,6 +39,8 @@ def encode_prompts(encoder: TextEncoder, jobs: Sequence[tuple[Prompt, SamplingRe
 
 def encode_image(family: Family, prompt: Prompt, record: SamplingRecord) -> np.ndarray:
     """The condition of a prompt that has an image. The VAE's encoder is on the device only meanwhile."""
+    from jaxvideo.media import read_clip  # it needs PyAV, which sampling from text does not
+
     assert prompt.image_path is not None
     [frame] = read_clip(prompt.image_path, height=record.height, width=record.width, fps=1, max_frames=1).frames
     return np.asarray(family.encode_first_frame(family.load_autoencoder(np.float32), frame, record.num_frames))
@@ -112,17 +117,21 @@ class Denoising:
         with jax.set_mesh(self._mesh):
             room = (math.prod(self._text.shape[:2]), channels, slots, *size)
             caches = [_empty_cache(network, room, self._dtype) for _ in range(len(self._experts))]
+        uncommitted: dict[int, tuple[Any, ...]] = {}
+
+        def cache_of(expert: int) -> Cache:
+            """An expert takes in the last block when its turn comes, so that two experts swap only twice a block."""
+            if inputs := uncommitted.pop(expert, None):
+                caches[expert] = _commit(network, self._dtype, self._experts[expert], caches[expert], *inputs)
+            return caches[expert]
+
         for index, (frames, view) in enumerate(zip(blocks, causal.visibility.views(blocks, slots), strict=True)):
             draw = index * (len(self._schedule) + 2)  # so that a longer video begins as a shorter one does
             own = None if noise is None else noise[:, :, frames.start : frames.stop]
-            sample = deque(self._steps(own, (channels, len(frames), *size), draw, caches, view), maxlen=1)[0]
+            sample = deque(self._steps(own, (channels, len(frames), *size), draw, cache_of, view), maxlen=1)[0]
             yield self._stored(sample)
-            with jax.set_mesh(self._mesh), self._kernels():
-                for expert in range(len(caches)) if frames.stop < length else ():
-                    context = sample, causal.context_noise, level, self._seeds, draw + len(self._schedule) + 1
-                    caches[expert] = _commit(
-                        network, self._dtype, self._experts[expert], caches[expert], view, self._text, *context
-                    )
+            context = sample, causal.context_noise, level, self._seeds, draw + len(self._schedule) + 1
+            uncommitted.update(dict.fromkeys(range(len(caches)), (view, self._text, *context)))
 
     def states(self, noise: Latents | None = None) -> Iterator[Latents]:
         """The normalised sample of a bidirectional model: at the start, and after each step."""
@@ -133,7 +142,7 @@ class Denoising:
         noise: Latents | None,
         shape: Any,
         draw: int = 0,
-        caches: Sequence[Cache] = (),
+        cache_of: Callable[[int], Cache] | None = None,
         view: View | None = None,
     ) -> Iterator[Latents]:
         family, record, expert = self._family, self._record, 0
@@ -153,9 +162,9 @@ class Denoising:
             if expert != before:
                 jax.block_until_ready(previous)  # the expert before may have to leave the device
             with jax.set_mesh(self._mesh), self._kernels():
-                text = self._text if guidance > 1 or caches else self._text[:, :1]
+                text = self._text if guidance > 1 or cache_of else self._text[:, :1]
                 inputs = state, step, text, self._images, guidance, self._seeds, number
-                past = (caches[expert], view) if caches else None
+                past = (cache_of(expert), view) if cache_of else None
                 state = run(self._experts[expert], pattern, *inputs, past, record.fps, record.joint_guidance)
             jax.block_until_ready(previous)  # stay one step ahead of the device, so that the bar tells the truth
             yield state.sample

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
+from PIL.Image import Image
 
 from jaxvideo import cluster
 from jaxvideo.attention import check_kernel_name
@@ -23,7 +24,7 @@ from jaxvideo.inference.denoising import Denoising, denoise, encode_image, encod
 from jaxvideo.inference.prompts import SYNONYMS, Prompt
 from jaxvideo.inference.residence import ExpertsOnDemand
 from jaxvideo.inference.video import Decoder, Stream, Video
-from jaxvideo.media import write_image
+from jaxvideo.media import read_image, write_image
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.devices import require_accelerator
 from jaxvideo.models.family import Family, TextEncoder
@@ -52,7 +53,7 @@ class Settings(TypedDict, total=False):
     guidance_2: float | None
     negative_prompt: str | None
     seed: int
-    image: str | os.PathLike[str] | ArrayLike | None
+    image: str | os.PathLike[str] | ArrayLike | Image | None
     """The first frame: a file, uint8 [H, W, 3] or a PIL image. It is cropped and resized to the video."""
     latents: ArrayLike | None
     """The starting noise [C, T, H, W], whose size then is the default."""
@@ -202,7 +203,7 @@ def _as_file(image: Any, folder: Path) -> Path | None:
         return None
     if isinstance(image, str | os.PathLike):
         return on_disk(image, "An image")
-    pixels = np.asarray(image.convert("RGB") if hasattr(image, "convert") else image)
+    pixels = read_image(image) if isinstance(image, Image) else np.asarray(image)
     if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         raise InputError(f"image must be a file or uint8 [height, width, 3], not {pixels.dtype} {list(pixels.shape)}.")
     write_image(folder / "image.png", pixels)

@@ -10,9 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
+from jaxvideo.inference.outputs import COMMENT, VideoFile
 from jaxvideo.media import Sound, write_video
 from jaxvideo.models.audio import AudioCodec
 from jaxvideo.models.family import Autoencoder, Family
+from jaxvideo.storage import AnyPath
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,10 +24,9 @@ class Video:
     fps: float
     sound: Sound | None = field(default=None, repr=False)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write an H.264 mp4 file."""
-        write_video(Path(path), [self.frames], self.fps, self.sound)
-        return Path(path)
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> AnyPath:
+        """Write an H.264 mp4 file. Without `overwrite`, only a video that jaxvideo generated is replaced."""
+        return Stream(iter([self.frames]), self.fps, self.sound).save(path, overwrite=overwrite)
 
     def _repr_html_(self) -> str:
         """Play inline in a notebook."""
@@ -49,10 +50,12 @@ class Stream(Iterator[np.ndarray]):
     def collect(self) -> Video:
         return Video(np.concatenate(list(self)), self.fps, self.sound)
 
-    def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write an H.264 mp4 file as the pieces come, without keeping them."""
-        write_video(Path(path), self, self.fps, self.sound)
-        return Path(path)
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> AnyPath:
+        """As `Video.save`, but as the pieces come, without keeping them."""
+        return VideoFile(path, overwrite).save(self.write)
+
+    def write(self, path: AnyPath) -> None:
+        write_video(path, self, self.fps, self.sound, COMMENT)
 
 
 class Decoder:

@@ -32,6 +32,7 @@ from jaxvideo.models.tensors import Shapes
 if TYPE_CHECKING:
     from jaxvideo.models.audio import AudioCodec, AudioGeometry
     from jaxvideo.models.experts import Expert
+    from jaxvideo.models.lora import Change
 
 Remat = Literal["none", "ops", "projections", "attention", "full", "pairs"]
 """What a block keeps for the backward pass, from most to least. docs/training.md has the table."""
@@ -82,6 +83,13 @@ class Spellings(NamedTuple):
     diffusers: str
     original: str
     fastvideo: str
+
+
+class TextLayer(NamedTuple):
+    """A tensor between the language model and the denoiser, which a LoRA may change too."""
+
+    spellings: tuple[str, ...]
+    shape: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -220,6 +228,13 @@ class Family(Protocol):
     experts: Sequence["Expert"]
     """The weights of one expert or two. They share `network`, and so compiled code."""
     origin: Origin
+    text_changes: Sequence["Change"]
+    """What LoRAs add to the `text_layers`."""
+
+    @property
+    def text_layers(self) -> Mapping[str, TextLayer]:
+        """By their stored names."""
+        ...
 
     @property
     def has_gate(self) -> bool:

@@ -3,7 +3,8 @@
 import functools
 import logging
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import STACKED, Weights, stored_tensors
 from jaxvideo.models.family import Network
 from jaxvideo.models.matrices import Adapted
-from jaxvideo.models.tensors import Shapes
+from jaxvideo.models.tensors import Shapes, TensorFiles
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,22 @@ class Change(NamedTuple):
     name: str
     layer: int | None
     factors: tuple[np.ndarray, ...]
+
+
+class ChangedFiles(TensorFiles):
+    """Stored tensors with LoRAs merged in float32 as they are read, for weights that pass through the host."""
+
+    def __init__(self, path: Path, rename: Callable[[str], str], changes: Sequence[Change]) -> None:
+        super().__init__(path, rename)
+        self._changes = changes
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        block = super().read(name, index)
+        for first, *rest in (change.factors for change in self._changes if change.name == name):
+            # Only the rows that are asked for are multiplied out: a whole projection is 3 GB.
+            rows = (first if rest else first.reshape(self.shapes[name]))[index[:1]]
+            block = block.astype(np.float32) + functools.reduce(np.matmul, rest, rows)[(slice(None), *index[1:])]
+        return block
 
 
 def adapter_shapes(

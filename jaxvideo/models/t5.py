@@ -12,10 +12,9 @@ import numpy as np
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
-from pydantic import PositiveInt
 
 from jaxvideo.models.blueprint import Blueprint
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveInt, parse_config
 from jaxvideo.models.layers import Linear, RMSNorm
 from jaxvideo.models.matrices import precision_for
 

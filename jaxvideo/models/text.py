@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import ftfy
 import jax
 import numpy as np
 from jax.typing import DTypeLike
@@ -35,6 +34,8 @@ Ids = Sequence[int]
 
 def clean_prompt(prompt: str) -> str:
     """Mend broken Unicode, decode HTML entities and collapse white space, as Wan's captions were."""
+    import ftfy  # the benchmarks build the encoder where it is not installed
+
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(prompt))).split())
 
 

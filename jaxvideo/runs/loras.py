@@ -11,7 +11,7 @@ import pydantic
 
 from jaxvideo.errors import InputError
 from jaxvideo.models.family import Family
-from jaxvideo.models.folder import read_json
+from jaxvideo.models.json_files import read_json
 from jaxvideo.models.lora_files import read_lora
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.record import RECORD_FILE, SamplingRecord
@@ -43,14 +43,18 @@ def add_loras(family: Family, record: SamplingRecord, loras: Sequence[Lora], lor
     experts, records, changed = list(family.experts), {}, set()
     for first, given in enumerate((loras, loras_2)):
         for path, scale in _with_scales(given):
-            for offset, file in _files(path):
+            copy = local(path, lambda name: "/" not in name)
+            for offset, file in _files(copy):
                 if (number := first + offset) >= len(experts):
                     raise InputError(f"{file} is for expert {number + 1}, and this model has {len(experts)}.")
-                changes = *experts[number].changes, *read_lora(file, family.network, scale)
-                experts[number] = replace(experts[number], changes=changes)
+                text_layers, folder = family.text_layers, path.parent if copy.is_file() else path
+                changes = read_lora(file, family.network, scale, text_layers, folder)
+                of_network = (change for change in changes if change.name not in text_layers)
+                experts[number] = replace(experts[number], changes=(*experts[number].changes, *of_network))
+                family.text_changes = *family.text_changes, *(one for one in changes if one.name in text_layers)
                 changed.add(number)
-            if scale and (file := path / RECORD_FILE).exists():
-                records[path] = SamplingRecord.from_stored(read_json(file), file)
+            if scale and (file := copy / RECORD_FILE).exists():
+                records[copy] = SamplingRecord.from_stored(read_json(file), file)
     if 0 < len(changed) < len(experts):
         logger.warning("Only the %s-noise expert has a LoRA.", "high" if 0 in changed else "low")
     family.experts = experts
@@ -60,21 +64,21 @@ def add_loras(family: Family, record: SamplingRecord, loras: Sequence[Lora], lor
     return _adopt(_adopt(_adopt(record, distilled, _SCHEDULE), attending, _ATTENTION), rounding, {"quant"})
 
 
-def _with_scales(loras: Sequence[Lora]) -> list[tuple[Path, float]]:
+def _with_scales(loras: Sequence[Lora]) -> list[tuple[AnyPath, float]]:
     try:
         listed = pydantic.TypeAdapter(list[Path | tuple[Path, pydantic.FiniteFloat]]).validate_python(loras)
     except pydantic.ValidationError:
         raise InputError(f"LoRAs are a list of paths, or of (path, finite scale), not {loras!r:.200}.") from None
     pairs = (lora if isinstance(lora, tuple) else (lora, 1.0) for lora in listed)
-    return [(_on_disk(locate(path)), scale) for path, scale in pairs]
+    return [(_checked(locate(path)), scale) for path, scale in pairs]
 
 
-def _on_disk(path: AnyPath) -> Path:
+def _checked(path: AnyPath) -> AnyPath:
     if not path.exists():
         raise InputError(f"There is no LoRA at {path}. Give a .safetensors file or an exported LoRA folder.")
     if RunFolder(path).exists():
         raise InputError(f"{path} is a run. Give it as the model, or export it and give the export as a LoRA.")
-    return local(path, lambda name: "/" not in name)
+    return path
 
 
 def _files(path: Path) -> list[tuple[int, Path]]:

@@ -66,3 +66,14 @@ def test_the_doctor_fails_random_weights(wan_folder, capsys):
     assert main(["doctor", "--model", str(wan_folder)]) == 1
     failed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("FAILED")]
     assert [line.split(":")[0] for line in failed] == ["FAILED VAE round trip", "FAILED flow loss"]
+
+
+def test_generate_replaces_a_strangers_file_only_when_told_to(wan_folder, tmp_path, capsys):
+    (file := tmp_path / "holiday.mp4").write_bytes(b"the only copy")
+    command = ["generate", "--model", str(wan_folder), "--prompt", "a cat", "--output", "holiday.mp4", *SIZE]
+    assert main(command) == 2
+    assert "--overwrite" in capsys.readouterr().err and file.read_bytes() == b"the only copy"
+    assert main([*command, "--overwrite"]) == 0
+    first = file.read_bytes()
+    assert main([*command[:-2], "--solver", "euler", "--shift", "5", "--timesteps", "1000,625"]) == 0
+    assert file.read_bytes() != first and list(tmp_path.iterdir()) == [file]

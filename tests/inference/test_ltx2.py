@@ -3,13 +3,16 @@ import json
 import av
 import numpy as np
 import pytest
-from diffusers import FlowMatchEulerDiscreteScheduler
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, LTX2Pipeline
 from diffusers.pipelines.ltx2.pipeline_ltx2 import calculate_shift
 from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES
+from safetensors.numpy import save_file
 
 from jaxvideo import Pipeline
 from jaxvideo.errors import InputError
 from jaxvideo.models.families import outline_released
+from jaxvideo.runs import open_model
 from jaxvideo.runs.record import SamplingRecord
 from tests.models.ltx2.folders import SCHEDULER, diffusers_clip, fastvideo_copy
 from tests.oracles import pixel_gap, relative_error
@@ -62,6 +65,8 @@ def test_fastvideos_layout_gives_the_same_clip(ltx_folders, video, tmp_path):
     folder = fastvideo_copy(ltx_folders("2.3"), tmp_path / "model", lambda name: spellings(name).fastvideo)
     theirs = skipping_block_1(Pipeline.from_pretrained(folder))("a cat", **NOISE, **SETTINGS)
     assert pixel_gap(theirs.frames, video.frames) == 0
+    for part in ("vae", "text_encoder", "audio_vae"):
+        assert open_model(folder)[0].signature(part) == open_model(ltx_folders("2.3"))[0].signature(part)
     assert relative_error(theirs.sound.samples, video.sound.samples) < 1e-5
 
 
@@ -91,3 +96,36 @@ def test_what_does_not_fit_is_refused(ltx_folders, tmp_path):
     (tmp_path / "transformer" / "config.json").write_text(json.dumps({"_class_name": "LTX2VideoTransformer3DModel"}))
     with pytest.raises(InputError, match="rope_type: Input should be 'split'"):
         Pipeline.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("key", "layer"),
+    [
+        ("text_embedding_projection.aggregate_embed", "text_proj_in"),
+        (
+            "connectors.audio_connector.transformer_blocks.1.attn1.to_v",
+            "audio_connector.transformer_blocks.1.attn1.to_v",
+        ),
+        (
+            "diffusion_model.video_embeddings_connector.transformer_1d_blocks.0.ff.net.2",
+            "video_connector.transformer_blocks.0.ff.net.2",
+        ),
+    ],
+)
+def test_a_lora_on_the_texts_layers_changes_the_text_as_in_diffusers(ltx_folders, tmp_path, key, layer):
+    theirs, random = LTX2Pipeline.from_pretrained(ltx_folders("2.0")), np.random.default_rng(1)
+    weight = theirs.connectors.get_submodule(layer).weight.data
+    down, up = (random.standard_normal(shape, np.float32) for shape in ((2, weight.shape[1]), (len(weight), 2)))
+    save_file({f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up}, file := tmp_path / "lora.safetensors")
+
+    def their_text():
+        with torch.no_grad():
+            states, mask, *_ = theirs.encode_prompt("a cat", do_classifier_free_guidance=False)
+            return torch.cat(theirs.connectors(states, mask)[:2], dim=-1)[0].numpy()
+
+    before = their_text()
+    weight += torch.tensor(0.5 * up @ down)
+    [ours] = Pipeline.from_pretrained(ltx_folders("2.0"), loras=[(file, 0.5)]).family.load_text_encoder(np.float32)(
+        ["a cat"]
+    )
+    assert relative_error(ours, their_text()) < 1e-4 < 1e-2 < relative_error(ours, before)

@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import json
 import re
 import shutil
@@ -8,6 +9,9 @@ import numpy as np
 import pytest
 
 from jaxvideo import InputError, Pipeline
+from jaxvideo.inference.prompts import Prompt
+from jaxvideo.models.families import outline_released
+from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.sharding import make_mesh
 from tests.oracles import CHANNELS, diffusers_video, pixel_gap
 
@@ -63,6 +67,14 @@ def test_a_video_plays_in_a_notebook(pipeline, tmp_path):
         ({"steps": 0}, "steps: .*greater than or equal to 1"),
         ({"guidance": float("nan")}, "guidance: .*finite"),
         ({"seed": -1}, "seed: "),
+        ({"height": 160_000}, "height 160000 is over the limit. Use 8192 or less"),
+        ({"height": 8192, "width": 8192}, "5,505,024 tokens, and the most is"),
+        ({"num_inference_steps": 3}, "no setting 'num_inference_steps'. Did you mean 'steps'"),
+        ({"colour": 3}, "The settings are: num_frames, .*seed, image, latents"),
+        ({"timesteps": [1, 0.5]}, "Multiply these noise levels by 1000"),
+        ({"timesteps": [1000, 500], "steps": 3}, "Leave steps unset"),
+        ({"solver": "renoise"}, "needs timesteps"),
+        ({"negative_prompt": "\ud83d"}, "negative_prompt"),
         ({"latents": NOISE, "height": 64}, r"latents have shape \[4, 3, 4, 6\], and this video needs \[4, 3, 8, 6\]"),
     ],
 )
@@ -71,3 +83,22 @@ def test_bad_settings_are_refused_before_weights_load(wan_folder, settings, mess
     with pytest.raises(InputError, match=message):
         pipeline("a cat", **settings)
     assert "experts" not in vars(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "timesteps"),
+    [
+        ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"timesteps": "1000,937.5"}, [1000, 937.5]),
+        ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", {"shift": 9, "steps": 2}, [999, 900]),
+        ("Lightricks/LTX-2", {"shift": 3, "steps": 3}, [1000, 1000 - 900 * (1 / 7) / (2 / 5), 100]),
+        ("Lightricks/LTX-2", {"timesteps": [1000, 400]}, [1000, 400]),
+        ("FastVideo/FastWan2.1-T2V-1.3B-Diffusers", {"timesteps": [1000, 600]}, [1000, 600]),
+        ("FastVideo/FastWan2.1-T2V-1.3B-Diffusers", {"solver": "euler"}, [1000, 757, 522]),
+        ("FastVideo/FastWan2.1-T2V-1.3B-Diffusers", {"shift": 3}, None),
+    ],
+)
+def test_a_solver_a_shift_or_timesteps_reach_the_schedule_or_are_refused(model, options, timesteps):
+    family = outline_released(model)
+    with pytest.raises(InputError, match="Give timesteps") if timesteps is None else contextlib.nullcontext():
+        record = Prompt(caption="", **options).record(SamplingRecord.of(family), family.geometry)
+        assert [step.timestep for step in record.schedule(tokens=6144)] == pytest.approx(timesteps)

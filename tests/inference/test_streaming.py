@@ -1,5 +1,7 @@
+import itertools
 import json
 import shutil
+from unittest import mock
 
 import jax
 import numpy as np
@@ -9,8 +11,9 @@ from diffusers import WanTransformer3DModel
 
 from jaxvideo import InputError, Pipeline
 from jaxvideo.diffusion import samplers
-from jaxvideo.inference import denoising
+from jaxvideo.inference import denoising, residence
 from jaxvideo.inference.prompts import Prompt
+from jaxvideo.models.experts import Expert
 from tests.oracles import masked_velocity, relative_error, write_random_t2v_a14b
 
 SIZE = {"height": 16, "width": 32}
@@ -110,3 +113,21 @@ def test_two_causal_experts_start_with_one_frame_and_both_remember_it(tmp_path, 
     model = pipeline.family, pipeline.experts, record, prompts, {"a": np.ones((2, 24))}, pipeline.mesh, pipeline.dtype
     assert [block.shape[2] for block in denoising.Denoising(*model).blocks()] == [1, 3]
     assert list(map(id, committed)) == list(map(id, pipeline.experts))
+
+
+def test_causal_experts_that_take_turns_are_read_once_and_swap_twice_a_block(tmp_path, monkeypatch):
+    pipeline = as_released(write_random_t2v_a14b(tmp_path / "model"), tmp_path / "SFWan2.2-T2V-A14B-Diffusers")
+    prompts, record = [Prompt(caption="a")], pipeline.record.changed("", num_frames=25, **SIZE)
+
+    def sample(experts):
+        model = pipeline.family, experts, record, prompts, {"a": np.ones((2, 24))}, pipeline.mesh, pipeline.dtype
+        return np.concatenate(list(denoising.Denoising(*model).blocks()), axis=2)
+
+    expected, asked = sample(pipeline.experts), []
+    monkeypatch.setattr(residence, "device_memory_bytes", lambda: 2**10)
+    get = residence.ExpertsOnDemand.__getitem__
+    monkeypatch.setattr(residence.ExpertsOnDemand, "__getitem__", lambda *both: asked.append(both[1]) or get(*both))
+    with mock.patch.object(Expert, "load_for_sampling", autospec=True, side_effect=Expert.load_for_sampling) as read:
+        made = sample(residence.ExpertsOnDemand(pipeline.family, pipeline.mesh, pipeline.dtype, record))
+    np.testing.assert_array_equal(made, expected)
+    assert (read.call_count, [expert for expert, _ in itertools.groupby(asked)]) == (2, [0, 1] * 3)

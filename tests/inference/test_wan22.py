@@ -4,6 +4,7 @@ import shutil
 import jax
 import numpy as np
 import pytest
+from diffusers import FlowMatchEulerDiscreteScheduler, WanPipeline
 from PIL import Image
 from safetensors.numpy import save_file
 
@@ -92,6 +93,7 @@ def test_an_upright_image_turns_the_default_size(models, tmp_path):
         ("i2v_a14b", {}, "needs an image"),
         ("t2v_a14b", {"image": IMAGE}, "from text alone"),
         ("ti2v", {"image": "absent.png"}, "absent.png"),
+        ("ti2v", {"image": "~draft.png"}, "~draft.png"),
         ("ti2v", {"image": IMAGE / 255}, "uint8 .* not float64"),
         ("ti2v", {"guidance_2": 2}, "no second expert"),
         ("ti2v", {"height": 720}, "Use 704 or 736"),
@@ -110,3 +112,16 @@ def test_released_settings_and_one_guidance_for_both_experts(models, tmp_path):
     records = [prompt.record(pipeline.record, pipeline.family.geometry) for prompt in read_prompts(tmp_path / "p.csv")]
     assert [(record.guidance_of(0), record.guidance_of(1)) for record in records] == [(4, 3), (1, 1), (4, 2)]
     assert (pipeline.record.shift, pipeline.record.steps, pipeline.family.boundary) == (12, 40, 0.875)
+
+
+def test_lightnings_schedule_matches_diffusers(models):
+    theirs, euler = WanPipeline.from_pretrained(models["t2v_a14b"]), FlowMatchEulerDiscreteScheduler(shift=5.0)
+    theirs.scheduler, set_timesteps = euler, euler.set_timesteps
+    euler.set_timesteps = lambda *_, **__: set_timesteps(sigmas=[1, 0.75, 0.5, 0.25])
+    expected = diffusers_video(theirs, "a cat", NOISE, steps=4, guidance=1.0)
+    pipeline = Pipeline.from_pretrained(models["t2v_a14b"])
+    for options in (
+        {"solver": "euler", "timesteps": [1000, 937.5, 2500 / 3, 625]},
+        {"solver": "stretched", "steps": 4},
+    ):
+        assert pixel_gap(pipeline("a cat", latents=NOISE, guidance=1, shift=5, **options).frames, expected) <= 2

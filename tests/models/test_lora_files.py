@@ -57,6 +57,14 @@ NATIVE = pair("transformer.blocks.1.attn1.to_out.0")
         (pair(COMFY, "lora_down.weight", "lora_up.weight") | {f"{COMFY}.alpha": np.array(0.5)}, None, 0.25),
         (pair(KOHYA, "lora_down.weight", "lora_up.weight") | {f"{KOHYA}.alpha": np.array(6)}, None, 3),
         (pair("blocks.1.to_out", "lora_A", "lora_B") | {"blocks.1.to_out.lora_alpha": np.array([2.5])}, None, 1.25),
+        (pair("blocks.1.attn1.to_out.0") | {"blocks.1.attn1.to_out.0.lora_rank": np.array([2])}, None, 1),
+        (pair("pipe.dit.blocks.1.self_attn.o"), None, 1),
+        (pair("lycoris_blocks_1_attn1_to_out_0", "lora_down.weight", "lora_up.weight"), None, 1),
+        (pair("lora_unet__blocks_1_self_attn_o", "lora_down.weight", "lora_up.weight"), None, 1),
+        (pair("transformer._orig_mod.blocks.1.attn1.to_out.0", "lora.down.weight", "lora.up.weight"), None, 1),
+        ({f"{COMFY}_lora.down.weight": DOWN, f"{COMFY}_lora.up.weight": UP}, None, 1),
+        (pair(COMFY), {"lora_alpha": 5, "alpha_pattern": {"self_attn.o": 3}}, 1.5),
+        (NATIVE, {"r": 2}, 4),
         (pair("blocks.1.self_attn.o", "lora_A.default.weight", "lora_B.default.weight"), None, 1),
     ],
 )
@@ -65,6 +73,57 @@ def test_every_dialect_gives_the_same_change(changes, tensors, header, scale):
     [(name, change)] = changes(tensors, -0.5, metadata).items()
     assert name == OUT and not change[0].any()
     np.testing.assert_allclose(change[1], -0.5 * scale * UP @ DOWN, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("header", "scale"),
+    [
+        ({"lora_config": json.dumps({"r": 2, "lora_alpha": 4, "init_lora_weights": True})}, 2),
+        ({"lora_alpha": "3"}, 1.5),
+        ({"ss_network_alpha": "1"}, 1),
+    ],
+)
+def test_alpha_in_another_trainers_header(changes, header, scale):
+    np.testing.assert_allclose(changes(NATIVE, 1, header)[OUT][1], scale * UP @ DOWN, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "stem", "has_config", "scale"),
+    [
+        ("adapter_model", COMFY, False, 1),
+        ("renamed", "base_model.model.blocks.1.attn1.to_out.0", True, 3),
+        ("another", COMFY, True, 1),
+    ],
+)
+def test_a_files_name_does_not_decide_its_strength(wan_folder, base, tmp_path, name, stem, has_config, scale):
+    save_file(pair(stem), file := tmp_path / f"{name}.safetensors")
+    if has_config:
+        (tmp_path / "adapter_config.json").write_text(json.dumps({"r": 2, "lora_alpha": 6}))
+    np.testing.assert_allclose((weights(wan_folder, file)[OUT] - base[OUT])[1], scale * UP @ DOWN, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"use_dora": True},
+        {"init_lora_weights": "pissa_niter_4"},
+        {"peft_type": "LOHA"},
+        {"layer_replication": [[0, 2]]},
+        {"lora_alpha": "nan"},
+    ],
+)
+def test_settings_that_change_the_maths_in_other_ways_are_refused(changes, field):
+    with pytest.raises(InputError, match=f"settings of the LoRA .* have ({next(iter(field))}|an alpha)"):
+        changes(NATIVE, 1, {"lora_config": json.dumps({"r": 2} | field)})
+
+
+def test_layers_for_clip_features_are_left_out_and_counted(changes, caplog):
+    for_clip = pair("diffusion_model.blocks.1.cross_attn.k_img") | pair("lora_unet_blocks_0_cross_attn_v_img")
+    for_clip |= {"diffusion_model.img_emb.proj.1.diff_b": UP, "diffusion_model.blocks.0.cross_attn.norm_k_img.diff": UP}
+    with caplog.at_level("INFO", "jaxvideo"):
+        [change] = changes(pair(COMFY) | for_clip).values()
+    np.testing.assert_allclose(change[1], UP @ DOWN, atol=1e-5)
+    assert "Left out 6 tensors" in caplog.text
 
 
 def test_differences_of_weights_biases_and_modulation_load_too(changes):
@@ -96,7 +155,8 @@ def test_several_loras_add_up(wan_folder, base, tmp_path):
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        (NATIVE | pair("blocks.1.cross_attn.k_img"), "no place for: blocks.1.cross_attn.k_img.lora_A.weight, "),
+        (pair("blocks.1.cross_attn.k_img"), "no tensors for it"),
+        (pair(COMFY) | {f"{COMFY}.lora_rank": np.array([4])}, "other than its tensors' rank of 2"),
         (NATIVE | {f"{COMFY}.dora_scale": UP}, f"no place for: {COMFY}.dora_scale"),
         (NATIVE | pair(COMFY), "no place for: transformer.blocks.1"),
         (pair("blocks.2.to_q"), "no place for: blocks.2.to_q"),

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
-from pydantic import PositiveInt
 
 from jaxvideo.models.audio import AudioGeometry
 from jaxvideo.models.blueprint import Blueprint
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveInt, parse_config
 from jaxvideo.models.convolutions import Conv
 from jaxvideo.models.ltx2.vae_layers import activate
 from jaxvideo.models.matrices import precision_for

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveFloat, PositiveInt, parse_config
 from jaxvideo.models.folder import ModelFolder
 
 _SIZES = ("num_attention_heads", "attention_head_dim", "num_layers", "num_learnable_registers")

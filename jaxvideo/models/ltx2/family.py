@@ -12,15 +12,16 @@ from jaxvideo.errors import InputError
 from jaxvideo.models.audio import AudioGeometry
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.experts import Expert
-from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, Traits
+from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, TextLayer, Traits
 from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.lora import Change
 from jaxvideo.models.ltx2.audio import LtxAudioCodec, audio_geometry
 from jaxvideo.models.ltx2.config import TransformerConfig
 from jaxvideo.models.ltx2.names import LIGHTRICKS_CLASS, diffusers_settings
 from jaxvideo.models.ltx2.network import LtxNetwork
 from jaxvideo.models.ltx2.released import default_settings
-from jaxvideo.models.ltx2.text import TEXT_LENGTH, LtxTextEncoder
+from jaxvideo.models.ltx2.text import TEXT_LENGTH, LtxTextEncoder, adaptable_layers
 from jaxvideo.models.ltx2.vae_clips import LtxAutoencoder
 from jaxvideo.models.ltx2.vae_config import VaeConfig
 from jaxvideo.models.signatures import Part
@@ -37,6 +38,7 @@ class LtxFamily:
     boundary: float | None = None
     has_gate = False
     usual_sparsity = 0.0
+    text_changes: Sequence[Change] = ()
     text_length: int = TEXT_LENGTH
 
     def __init__(self, folder: ModelFolder) -> None:
@@ -63,6 +65,10 @@ class LtxFamily:
         has_scheduler = "scheduler" in folder.config(INDEX)
         self.default_settings: Mapping[str, Any] = default_settings(folder.titles, config, has_scheduler)
 
+    @property
+    def text_layers(self) -> Mapping[str, TextLayer]:
+        return adaptable_layers(self.folder)
+
     def encode_first_frame(self, autoencoder: Autoencoder, frame: np.ndarray, num_frames: int) -> Array:
         return autoencoder.encode(frame[None])
 
@@ -79,7 +85,7 @@ class LtxFamily:
         return latents
 
     def load_text_encoder(self, dtype: DTypeLike) -> LtxTextEncoder:
-        return LtxTextEncoder(self.folder, dtype)
+        return LtxTextEncoder(self.folder, dtype, changes=self.text_changes)
 
     def load_autoencoder(self, dtype: DTypeLike) -> LtxAutoencoder:
         return LtxAutoencoder(self.folder, dtype)

@@ -11,11 +11,10 @@ import numpy as np
 from einops import rearrange
 from flax import nnx
 from jaxtyping import Array, Float, Int
-from pydantic import PositiveFloat, PositiveInt
 
 from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import Blueprint
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveFloat, PositiveInt, parse_config
 from jaxvideo.models.layers import Linear, unit_rms
 from jaxvideo.models.ltx2.rope import Rotation
 from jaxvideo.models.matrices import precision_for

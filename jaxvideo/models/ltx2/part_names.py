@@ -66,6 +66,14 @@ def connectors(name: str) -> str:
     return _replace_words(name, _CONNECTORS)
 
 
+def connectors_in_loras(name: str) -> tuple[str, ...]:
+    """What diffusers' LoRAs and Lightricks' call the connectors' tensor that diffusers calls `name`."""
+    theirs = _replace_words(name, {ours: theirs for theirs, ours in _CONNECTORS.items() if ours})
+    if "aggregate_embed" in theirs:
+        theirs = f"text_embedding_projection.{theirs}"
+    return f"connectors.{name}", re.sub(r"^embeddings_", "video_embeddings_", theirs)
+
+
 def gemma(name: str) -> str:
     """Without the prefixes that transformers' classes and versions put before the language model."""
     return _GEMMA_WRAPPERS.sub("", name)

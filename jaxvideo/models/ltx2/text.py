@@ -12,9 +12,11 @@ from jaxtyping import Array
 from tokenizers import Tokenizer
 
 from jaxvideo.errors import InputError
-from jaxvideo.models.blueprint import Weights
+from jaxvideo.models.blueprint import Weights, stored_tensors
+from jaxvideo.models.family import TextLayer
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.layers import unit_rms
+from jaxvideo.models.lora import Change, ChangedFiles
 from jaxvideo.models.ltx2 import connectors, gemma, part_names
 from jaxvideo.models.ltx2.connectors_config import ConnectorConfig, ConnectorsConfig
 from jaxvideo.models.ltx2.rope import Rotation
@@ -33,15 +35,14 @@ class LtxTextEncoder:
     Each layer is read once for as many prompts as fit the device, so pass many prompts to one call.
     """
 
-    def __init__(self, folder: ModelFolder, dtype: DTypeLike, max_length: int = TEXT_LENGTH) -> None:
+    def __init__(
+        self, folder: ModelFolder, dtype: DTypeLike, max_length: int = TEXT_LENGTH, changes: Sequence[Change] = ()
+    ) -> None:
+        """`changes` are those of LoRAs, to the `adaptable_layers`."""
         self._folder, self._dtype, self._length = folder, np.dtype(dtype), max_length
-        self._config = ConnectorsConfig.of(folder)
-        self._gemma_folder = "text_encoder" if self._config.component == "connectors" else "text_encoder/gemma"
-        file = f"{self._gemma_folder}/config.json"
-        self._gemma_config = gemma.GemmaConfig.from_json(folder.config(file), file)
-        self._states = self._gemma_config.num_hidden_layers + 1
-        self._shapes = shapes = connectors.stored_shapes(self._config, self._states * self._gemma_config.hidden_size)
-        self._files = TensorFiles(folder.component(self._config.component), part_names.connectors)
+        self._config, self._gemma_folder, self._gemma_config, shapes = _read_configs(folder)
+        self._states, self._shapes = self._gemma_config.num_hidden_layers + 1, shapes
+        self._files = ChangedFiles(folder.component(self._config.component), part_names.connectors, changes)
         self._files.check(shapes)
         self._parameters = count_parameters(shapes | gemma.stored_shapes(self._gemma_config))
         self._connectors = Layers(self._files, dtype, self._parameters)
@@ -151,6 +152,22 @@ class LtxTextEncoder:
         for number, row in enumerate(rows):
             matrices[:, number] = row.reshape(-1, self._states).T
         return matrices
+
+
+def adaptable_layers(folder: ModelFolder) -> dict[str, TextLayer]:
+    """The tensors of the projections and the connectors."""
+    *_, shapes = _read_configs(folder)
+    tensors = (stored for entry in shapes.items() for stored in stored_tensors(*entry).items())
+    return {name: TextLayer(part_names.connectors_in_loras(name), shape) for name, shape in tensors}
+
+
+def _read_configs(folder: ModelFolder) -> tuple[ConnectorsConfig, str, gemma.GemmaConfig, dict[str, tuple[int, ...]]]:
+    """The connectors' config, Gemma's folder and config, and the shapes of the connectors' tensors."""
+    config = ConnectorsConfig.of(folder)
+    gemma_folder = "text_encoder" if config.component == "connectors" else "text_encoder/gemma"
+    language = gemma.GemmaConfig.from_json(folder.config(file := f"{gemma_folder}/config.json"), file)
+    shapes = connectors.stored_shapes(config, (language.num_hidden_layers + 1) * language.hidden_size)
+    return config, gemma_folder, language, shapes
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="hidden")

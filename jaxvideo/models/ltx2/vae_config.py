@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
-
 from jaxvideo.errors import InputError
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveFloat, PositiveInt, parse_config
 
 Resampling = Literal["spatial", "temporal", "spatiotemporal"]
 Padding = Literal["zeros", "reflect"]

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pydantic import PositiveInt
-
 from jaxvideo.errors import InputError
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveInt, parse_config
 
 _FILE = "vocoder/config.json"
 _LIGHTRICKS_KEYS = {

@@ -11,9 +11,10 @@ from jaxvideo.errors import InputError
 from jaxvideo.models.audio import AudioGeometry
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.experts import COMPONENTS, Expert
-from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, Traits
+from jaxvideo.models.family import Autoencoder, ImageInput, Naming, Network, Origin, TextLayer, Traits
 from jaxvideo.models.folder import INDEX, ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.lora import Change
 from jaxvideo.models.signatures import Part
 from jaxvideo.models.text import T5TextEncoder
 from jaxvideo.models.wan.autoencoder import WanAutoencoder
@@ -28,6 +29,7 @@ class WanFamily:
     naming: Naming = "diffusers"
     audio: AudioGeometry | None = None
     audio_text_width = 0
+    text_changes: Sequence[Change] = ()
 
     def __init__(self, folder: ModelFolder) -> None:
         self.boundary = _boundary(folder)
@@ -50,6 +52,10 @@ class WanFamily:
     @property
     def has_gate(self) -> bool:
         return any(expert.has_gate for expert in self.experts)
+
+    @property
+    def text_layers(self) -> Mapping[str, TextLayer]:
+        return {}
 
     def encode_first_frame(self, autoencoder: Autoencoder, frame: np.ndarray, num_frames: int) -> Array:
         return self.normalise(autoencoder.encode(frame[None], num_frames - 1 if self.image_input == "channels" else 0))

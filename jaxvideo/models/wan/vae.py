@@ -9,11 +9,10 @@ from typing import Any
 import jax
 from einops import rearrange
 from flax import nnx
-from pydantic import PositiveFloat, PositiveInt
 
 from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import Blueprint
-from jaxvideo.models.configs import parse_config
+from jaxvideo.models.configs import PositiveFloat, PositiveInt, parse_config
 from jaxvideo.models.convolutions import Conv, Video
 from jaxvideo.models.wan.vae_layers import (
     CausalConv,
