@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inspect.add_argument("path", metavar="PATH", help="as in training.data.data_path")
     inspect.add_argument("--model", help=f"check the rows against it and decode a few: {MODEL_HELP}")
     inspect.add_argument("--sheet", default="contact-sheet.png", metavar="FILE", help="default: %(default)s")
+    inspect.add_argument("--overwrite", action="store_true", help="replace a picture that jaxvideo did not write")
     inspect.add_argument("--run", metavar="RUN", help="list the ids that this run will read next")
     inspect.add_argument("--step", type=int, metavar="N", help="the run's checkpoint; default: the newest")
     repack = actions.add_parser("repack", help="copy a dataset with one row in each group", allow_abbrev=False)
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     from jaxvideo.preprocessing.inspection import inspect
 
     upcoming = _next_steps(arguments.path, arguments.run, arguments.step) if arguments.run else []
-    found = inspect(arguments.path, arguments.model, arguments.sheet)
+    found = inspect(arguments.path, arguments.model, arguments.sheet, arguments.overwrite)
     print(found, *upcoming, sep="\n")
     return 1 if found.problems else 0
 
@@ -51,7 +52,7 @@ def _next_steps(data: str, folder: str, step: int | None) -> list[str]:
     checkpoint = Checkpoint.of(run, step)
     config = jaxvideo.load_config(local(run.config_file))
     loader = open_loader(config, config.method, open_family(checkpoint.base_model()), data)
-    if loader.fingerprint != checkpoint.facts.data_fingerprint:
+    if not loader.continues(checkpoint.facts.data_fingerprint):
         raise jaxvideo.InputError(f"{data} is not the data that {checkpoint.path} was trained on, or it has changed.")
     done = checkpoint.facts.step
     return [f"Step {number + 1:<5} {loader.ids(number)}" for number in range(done, done + _NEXT_STEPS)]

@@ -18,12 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_size(parser)
     parser.add_argument("--fps", type=float, help="default: the model's own")
     parser.add_argument("--windows", type=int, default=1, metavar="N", help="cut a long clip into up to N rows")
+    parser.add_argument("--dry-run", action="store_true", help="check the options and list the input; write nothing")
 
 
 def run(arguments: argparse.Namespace) -> None:
     from jaxvideo import cluster
 
-    names = ("model", "input", "output", "height", "width", "num_frames", "fps", "windows")
+    names = ("model", "input", "output", "height", "width", "num_frames", "fps", "windows", "dry_run")
     summary = jaxvideo.preprocess(**{name: getattr(arguments, name) for name in names})
     if cluster.is_leader():
-        print(summary)
+        print(f"{summary.rows} inputs to encode." if arguments.dry_run else summary)
+        if arguments.dry_run:
+            print(*summary.skipped.values(), sep="\n")

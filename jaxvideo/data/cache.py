@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,48 +12,32 @@ import platformdirs
 from tqdm.auto import tqdm
 
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath, BucketPath
-from jaxvideo.storage.files import atomic_file
+from jaxvideo.storage import AnyPath, Stamp, write_atomically
 
-_VERSION = 2
+_VERSION = 3
 _WORTH_KEEPING_FILES, _WORTH_KEEPING_BYTES = 32, 2**26
 
 
-def learn_once(
-    root: AnyPath, files: Mapping[str, AnyPath], learn: Callable[[AnyPath], Any], size: int = 0
-) -> dict[str, Any]:
-    """`learn(path)` for each name, or its earlier answer if size and times, or generation, are the same.
+def learn_once(root: AnyPath, topic: str, files: Mapping[str, Stamp], learn: Callable[[str], Any]) -> dict[str, Any]:
+    """`learn(name)` for each file of `root`, or its earlier answer on this topic if the file's stamp is the same.
 
-    An answer must be JSON, and None is not kept. `size` counts bytes that `learn` reads outside the files.
+    An answer must be JSON, and None is not kept.
     """
     name = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]
-    cache = platformdirs.user_cache_path("jaxvideo") / f"datasets-{_VERSION}" / f"{name}.json"
+    cache = platformdirs.user_cache_path("jaxvideo") / f"datasets-{_VERSION}" / f"{name}-{topic}.json"
     try:
         earlier = json.loads(cache.read_bytes())
     except (OSError, ValueError):
         earlier = {}
 
+    known = {name: earlier[name] for name in files if name in earlier and tuple(earlier[name][0]) == files[name]}
+    new = [name for name in files if name not in known]
     with ThreadPoolExecutor(16) as pool:
-        listed = root.files() if isinstance(root, BucketPath) else {}  # a request for a thousand files, not for each
-        found = pool.map(lambda name: list(listed.get(name) or _stamp(files[name])), files)
-        stamps = dict(zip(files, found, strict=True))
-        known = {name: earlier[name] for name in files if name in earlier and earlier[name][0] == stamps[name]}
-        new = [name for name in files if name not in known]
-        answers = tqdm(pool.map(learn, map(files.__getitem__, new)), "Indexing", len(new), delay=2, disable=None)
-        known |= {name: [stamps[name], answer] for name, answer in zip(new, answers, strict=True) if answer is not None}
+        answers = tqdm(pool.map(learn, new), "Indexing", len(new), delay=2, disable=None)
+        known |= {name: [files[name], answer] for name, answer in zip(new, answers, strict=True) if answer is not None}
 
-    size += sum(stamp[0] for stamp in stamps.values())
+    size = sum(stamp.size for stamp in files.values())
     if new and (len(files) >= _WORTH_KEEPING_FILES or size >= _WORTH_KEEPING_BYTES):
-        with contextlib.suppress(InputError, OSError), atomic_file(cache) as scratch:  # a read-only home only slows us
-            scratch.write_text(json.dumps(known, separators=(",", ":")))
+        with contextlib.suppress(InputError, OSError):  # a read-only home only slows us
+            write_atomically(cache, json.dumps(known, separators=(",", ":")))
     return {name: known[name][1] for name in files if name in known}
-
-
-def _stamp(path: AnyPath) -> Sequence[int]:
-    try:
-        if isinstance(path, BucketPath):
-            return path.stored()
-        status = path.stat()
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]

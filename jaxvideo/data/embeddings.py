@@ -5,9 +5,16 @@ import os
 import numpy as np
 
 from jaxvideo.data.parquet_file import UNREADABLE, ParquetFile, index_file, read_footer, unreadable
-from jaxvideo.data.schema import NEGATIVE_CAPTION, NEGATIVE_TEXT, TEXT
+from jaxvideo.data.schema import ENCODERS_KEY, NEGATIVE_CAPTION, NEGATIVE_TEXT, TEXT
 from jaxvideo.errors import InputError
-from jaxvideo.storage import locate
+from jaxvideo.storage import AnyPath, locate
+from jaxvideo.storage.json_text import parse_json
+
+
+def read_encoders(path: AnyPath) -> dict[str, str]:
+    """What a parquet file records of the weights that encoded it."""
+    recorded = (read_footer(path).metadata or {}).get(ENCODERS_KEY.encode(), b"{}")
+    return parse_json(recorded, f"{path}: {ENCODERS_KEY}")
 
 
 def read_embeddings(path: str | os.PathLike[str], text_width: int | None = None) -> dict[str, np.ndarray]:

@@ -72,8 +72,7 @@ class Loader:
             self._shapes[LATENT] = [()] * len(self._shapes[TEXT])
         if not self._shapes[TEXT]:
             raise InputError("The dataset has no rows.")
-        self.fingerprint = self.source.fingerprint
-        self.clip_settings: dict[str, Any] = {}
+        self._batch_size, self._seed = batch_size, seed
 
         self._buckets = self._find_buckets()
         self.latent_shapes: dict[Shape, int] = {}
@@ -95,7 +94,7 @@ class Loader:
         self.text_shape = (padded, sum(self._text_widths.values()))
         """[S, D], the same in every batch."""
 
-        self._order = BatchOrder(list(self._buckets.values()), batch_size, seed)
+        self._order = self._find_order()
         small = [(shape, len(rows)) for (shape, _), rows in self._buckets.items() if len(rows) < batch_size]
         if small:
             counts = ", ".join(f"{count} of {list(shape) or 'text'}" for shape, count in small)
@@ -141,8 +140,22 @@ class Loader:
             if model is not None:
                 check_text(self.source, part, model, same_vae)
 
+    @property
+    def fingerprint(self) -> str:
+        """What a checkpoint stores for `continues`."""
+        return self.source.fingerprint
+
+    @property
+    def clip_settings(self) -> dict[str, Any]:
+        """The `height`, `width`, `num_frames` and `fps` that `preprocess` used; empty if it did not make the rows."""
+        return self.source.clip_settings()
+
     def continues(self, fingerprint: str) -> bool:
-        return fingerprint == self.fingerprint
+        """Whether these are the rows that had this fingerprint. If so, the batches are from now on those of then."""
+        before, matches = self.fingerprint, self.source.continues(fingerprint)
+        if self.fingerprint != before:
+            self._order = self._find_order()
+        return matches
 
     def ids(self, number: int) -> list[str]:
         """Those of batch `number`, without reading its tensors."""
@@ -172,6 +185,10 @@ class Loader:
                 buckets[(), ()][0], f"there is no {LATENT}, but other rows have one. Keep text-only data apart."
             )
         return dict(sorted(buckets.items()))
+
+    def _find_order(self) -> BatchOrder:
+        places, buckets = np.argsort(self.source.order()), map(np.array, self._buckets.values())
+        return BatchOrder([rows[np.argsort(places[rows])].tolist() for rows in buckets], self._batch_size, self._seed)
 
     def _audio_shape(self, row: int) -> Shape:
         """The part of a row's sound that goes with the frames that are kept; () if none is read."""
@@ -245,7 +262,7 @@ class Loader:
             raise self._error(row, f"{name} is {list(found)}, but was {list(shape)} when the dataset was opened.")
         tensor = np.asarray(values[name], np.float32)
         if not np.isfinite(tensor).all():
-            raise self._error(row, f"{name} of '{values.get('id')}' holds NaN or infinity. Preprocess that clip again.")
+            raise self._error(row, f"{name} of '{values.get('id')}' holds NaN or infinity. Remove the row or its file.")
         return tensor
 
     def _error(self, row: int, problem: str) -> InputError:

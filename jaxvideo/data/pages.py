@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from zlib_ng.zlib_ng import crc32  # six times as fast as the standard one, which took a third of a row's time
 
 from jaxvideo.data.page_header import PageHeader, decode_runs
-from jaxvideo.storage import AnyPath, BucketPath
+from jaxvideo.storage import AnyPath, open_file
 
 _CODECS = {"UNCOMPRESSED": None, "ZSTD": "zstd", "SNAPPY": "snappy", "GZIP": "gzip", "LZ4": "lz4_raw"}
 _ENCODINGS = {"PLAIN", "RLE", "PLAIN_DICTIONARY", "RLE_DICTIONARY"}
@@ -24,11 +24,6 @@ _SKIP_BYTES = 2**20
 _one_large_page_at_a_time = threading.Lock()
 
 logger = logging.getLogger(__name__)
-
-
-def open_file(path: AnyPath) -> pa.NativeFile:
-    """For random access. In a bucket, only the ranges that are read are fetched."""
-    return pa.PythonFile(path.reader(), "r") if isinstance(path, BucketPath) else pa.OSFile(str(path))
 
 
 class PagedColumn:
@@ -151,7 +146,7 @@ def _whole_page(file: pa.NativeFile, start: int, header: PageHeader, codec: str 
 
 @functools.lru_cache(maxsize=1)
 def _last_large_page(path: AnyPath, start: int, header: PageHeader, codec: str) -> pa.Buffer:
-    with open_file(path) as file:
+    with open_file(path)[0] as file:
         return _whole_page(file, start, header, codec)
 
 

@@ -1,18 +1,24 @@
 """Random access to the rows of one parquet file."""
 
 import bisect
+import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+import re
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxvideo.data.pages import PagedColumn, open_file
+from jaxvideo.data.identity import DIGEST_LENGTH, cells_digest, fingerprint_of
+from jaxvideo.data.pages import PagedColumn
 from jaxvideo.data.schema import (
     BATCHED,
+    DIGESTS_KEY,
+    ENCODERS_KEY,
     FIRST_SIZE_KEY,
     FORMAT_VERSION,
     PROVENANCE_KEYS,
@@ -26,25 +32,36 @@ from jaxvideo.data.schema import (
     tensor_shape,
 )
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath
+from jaxvideo.storage import AnyPath, open_file
 
 UNREADABLE = (OSError, ValueError, LookupError, pa.ArrowException)
-_MEND = "Restore the file or preprocess its clips again."
+_MEND = "Restore the file, or delete it and preprocess its clips again."
+_BATCH_BYTES = 2**24
+_few_whole_reads = threading.Semaphore(2)  # each may hold a page of 600 MB
 
 Index = dict[str, Any]
-"""What opening a dataset needs from a file, as JSON: `size`, `rows`, `columns`, `metadata`, `shapes` and `fps`."""
+"""What opening a dataset needs from a file, as JSON. `index_file` has the keys."""
 
 
-def index_file(path: AnyPath) -> Index:
-    """Reads the footer, the shapes and the frame rates."""
+class FileChangedError(InputError):
+    """The file is gone, or is not the one that was indexed."""
+
+
+def index_file(path: AnyPath, read_rows: bool = False) -> Index:
+    """Reads the footer, ids, shapes and frame rates. With `read_rows`, all of a file that has no digests."""
     try:
-        with open_file(path) as source, pq.ParquetFile(source, page_checksum_verification=True) as file:
-            size = source.size()
+        source, stamp = open_file(path)
+        with source, open_rows(source) as file:
             rows, columns, stored = file.metadata.num_rows, file.schema_arrow.names, file.metadata.metadata or {}
-            cells = file.read(["fps", *(f"{name}_shape" for name in BATCHED)], use_threads=False).to_pydict()
+            cells = file.read(["id", "fps", *(f"{name}_shape" for name in BATCHED)], use_threads=False).to_pydict()
+            digests = stored.get(DIGESTS_KEY.encode(), b"").decode(errors="replace")
+            if len(digests) != DIGEST_LENGTH * rows or not re.fullmatch("[0-9a-f]*", digests):
+                digests = _read_digests(file) if read_rows else None
     except UNREADABLE as error:
         raise unreadable(path, error) from error
     metadata = {key: stored[key.encode()].decode(errors="replace") for key in PROVENANCE_KEYS if key.encode() in stored}
+    if encoders := stored.get(ENCODERS_KEY.encode()):  # too long to cache for every file
+        metadata[ENCODERS_KEY] = fingerprint_of(encoders)
     if (version := metadata.get(VERSION_KEY)) not in (None, str(FORMAT_VERSION)):
         raise InputError(f"{path} has format version {version}, not {FORMAT_VERSION}. Upgrade jaxvideo.")
     for column in (f"{TEXT}_bytes", f"{TEXT}_shape"):
@@ -53,12 +70,34 @@ def index_file(path: AnyPath) -> Index:
     parsed = {name: _parse_shapes(path, name, cells.get(f"{name}_shape", [None] * rows)) for name in BATCHED}
     packed = {name: pack_shapes(column) for name, column in parsed.items()}
     fps = list(map(frame_rate, cells.get("fps", [None] * rows)))
-    return {"size": size, "rows": rows, "columns": columns, "metadata": metadata, "shapes": packed, "fps": fps}
+    ids = "|".join(str(name).replace("|", "/") for name in cells.get("id", [""] * rows))
+    index = {"stamp": stamp, "rows": rows, "columns": columns, "metadata": metadata, "shapes": packed, "fps": fps}
+    return index | {"ids": ids, "digests": digests}
 
 
 def read_footer(path: AnyPath) -> pq.FileMetaData:
-    with open_file(path) as file:
+    with open_file(path)[0] as file:
         return pq.read_metadata(file)
+
+
+def open_rows(source: pa.NativeFile) -> pq.ParquetFile:
+    """For reading in order, a page at a time, with checksums."""
+    return pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+
+
+def _read_digests(file: pq.ParquetFile) -> str | None:
+    """None for a damaged file, whose rows are named when they are read."""
+    with _few_whole_reads:
+        try:
+            return "".join(cells_digest(cells) for batch in _batches(file) for cells in batch.to_pylist())
+        except UNREADABLE:
+            return None
+
+
+def _batches(file: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    footer = file.metadata
+    size = sum(footer.row_group(group).total_byte_size for group in range(footer.num_row_groups))
+    return file.iter_batches(max(1, _BATCH_BYTES * footer.num_rows // max(size, 1)), use_threads=False)
 
 
 def pack_shapes(shapes: Iterable[Shape]) -> list[Any]:
@@ -81,7 +120,9 @@ class ParquetFile:
     """Opens nothing until a row is read, and keeps neither a handle nor the footer, which takes 10 kB a row."""
 
     def __init__(self, path: AnyPath, index: Index) -> None:
-        self.path, self.size, self._rows = path, index["size"], index["rows"]
+        self.path, (self.size, self._version), self._rows = path, index["stamp"], index["rows"]
+        self.digests: str | None = index["digests"]
+        self._ids: str = index["ids"]
         self.metadata: dict[str, str] = index["metadata"]
         self.first_size = int(self.metadata.get(FIRST_SIZE_KEY, self.size))
         """Before any repacking."""
@@ -95,6 +136,22 @@ class ParquetFile:
 
     def locate(self, row: int) -> str:
         return f"{self.path}, row {row}"
+
+    def ids(self) -> list[str]:
+        """For sorting: a `|` in an id is not kept."""
+        return self._ids.split("|") if self._rows else []
+
+    def damaged_rows(self) -> list[int]:
+        with contextlib.suppress(*UNREADABLE), self._open() as source, open_rows(source) as file:
+            if sum(batch.num_rows for batch in _batches(file)) == len(self):
+                return []
+        damaged = []
+        for row in range(len(self)):
+            try:
+                self.read(row)
+            except InputError:
+                damaged.append(row)
+        return damaged
 
     def read(
         self, row: int, tensors: Collection[str] | None = None, places: Mapping[str, np.ndarray] = {}
@@ -112,11 +169,18 @@ class ParquetFile:
 
     def _open(self) -> pa.NativeFile:
         try:
-            if (file := open_file(self.path)).size() != self.size:
-                raise InputError(f"{self.path} has changed since the dataset was opened. Open it again.")
-            return file
+            file, stamp = open_file(self.path)
+        except FileNotFoundError as error:
+            raise self._changed() from error
         except OSError as error:
             raise unreadable(self.path, error) from error
+        # Without digests, a file that was only touched could not be recognised again.
+        if stamp.size != self.size or (self.digests is not None and stamp.version != self._version):
+            raise self._changed()
+        return file
+
+    def _changed(self) -> FileChangedError:
+        return FileChangedError(f"{self.path} has changed or gone since the dataset was opened. {_MEND}")
 
     def _tensor(self, file: pa.NativeFile, row: int, name: str, place: np.ndarray | None) -> np.ndarray | None:
         data, dtype = self._cell(file, row, f"{name}_bytes", place), self._cell(file, row, f"{name}_dtype")
@@ -137,6 +201,8 @@ class ParquetFile:
                 return cell if cell is None or name.endswith("_bytes") else cell.to_pybytes().decode(errors="replace")
             reader = pq.ParquetFile(file, metadata=_footer(self), page_checksum_verification=True)
             return reader.read_row_group(group, [name], use_threads=False).column(0)[row - start].as_py()
+        except (FileChangedError, FileNotFoundError) as error:
+            raise self._changed() from error
         except UNREADABLE as error:
             problem = f"column {name} cannot be read ({_first_line(error)})"
             raise InputError(f"{self.locate(row)}, {problem}. {_MEND}") from error
@@ -155,7 +221,8 @@ class ParquetFile:
 
 @functools.lru_cache(maxsize=16)
 def _footer(file: ParquetFile) -> pq.FileMetaData:
-    return read_footer(file.path)
+    with file._open() as source:
+        return pq.read_metadata(source)
 
 
 @functools.cache

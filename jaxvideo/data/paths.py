@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath, locate
-from jaxvideo.storage.files import list_files
+from jaxvideo.storage import AnyPath, is_whole, list_files, locate
 
 DataPath = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Mapping[Any, int]
+
+SETTINGS = "preprocess.json"
+ASIDE, ASIDE_SUFFIX = ".aside", ".rows"
+"""Rows that have left a dataset. FastVideo would read a .parquet file even in a hidden folder."""
 
 MAX_REPEAT = 100_000
 _FASTVIDEO_VALIDATION = {"validation_dataset", "validation_parquet_dataset"}
@@ -24,7 +27,7 @@ logger = logging.getLogger(__name__)
 def root_repeats(path: DataPath) -> Counter[AnyPath]:
     if isinstance(path, Mapping):
         entries = list(path.items())
-    elif isinstance(path, str) and not os.path.exists(path):  # noqa: PTH110 (a long list is too long a name for Path)
+    elif isinstance(path, str) and not _exists(path):
         entries = [_split_repeat(entry.strip()) for entry in path.split(",") if entry.strip()]
     else:
         entries = [_split_repeat(entry) for entry in ([path] if isinstance(path, str | os.PathLike) else path)]
@@ -37,10 +40,15 @@ def root_repeats(path: DataPath) -> Counter[AnyPath]:
     return repeats
 
 
+def _exists(text: str) -> bool:
+    """A list of roots may be too long to be a path, and so is not given to `locate`."""
+    return os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+
+
 def _split_repeat(entry: str | os.PathLike[str]) -> tuple[str, int]:
     root, colon, repeat = os.fspath(entry).rpartition(":")
     if colon and repeat.strip().removeprefix("-").isdecimal() and not locate(entry).exists():
-        return root.strip(), int(repeat) if len(repeat) < 100 else MAX_REPEAT + 1
+        return root.strip(), int(repeat)
     return os.fspath(entry), 1
 
 
@@ -50,6 +58,8 @@ def parquet_files(root: AnyPath) -> dict[str, AnyPath]:
         return {root.name: root}
     if not root.is_dir():
         raise InputError(f"There is no dataset at {root}. Give the output folder of `jaxvideo preprocess`.")
+    if not is_whole(root):
+        raise InputError(f"{root} is a copy that has not finished. Wait for it, or run `jaxvideo data repack` again.")
     names = [name for name in list_files(root) if name.suffix.lower() == ".parquet" and not name.name.startswith(".")]
     if not names:
         refuse_precomputed(root)

@@ -11,7 +11,7 @@ from jaxvideo.data.schema import LATENT, TEXT
 from jaxvideo.data.source import IndexedSource, Part
 from jaxvideo.errors import InputError
 
-OTHER_MODEL = "Preprocess the clips with this model."
+OTHER_MODEL = "Preprocess the clips with this model, into a new folder."
 _RAW_ONLY = "Training would normalise them twice. Store the VAE's own output, as `jaxvideo preprocess` does."
 _SAMPLED_ROWS = 16
 # Divergences in nats a channel. Normalised latents are about 0.4 from Wan's raw ones.
@@ -60,7 +60,7 @@ def check_text(source: IndexedSource, part: Part, model: str, same_vae: bool) ->
                 f"{source.locate(part.rows[0])}: {TEXT} starts with a zero-extended pooled vector, as Hunyuan's and "
                 f"Kandinsky's do, so it is not from {model}. {OTHER_MODEL}"
             )
-    elif part.provenance.model != model and not same_vae:
+    elif part.provenance.model != model and not same_vae and part.provenance.encoders is None:
         logger.warning(
             "%s was encoded by %s. Check that %s has the same encoders.", part.name, part.provenance.model, model
         )

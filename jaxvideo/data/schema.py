@@ -22,6 +22,7 @@ MAX_TENSOR_BYTES = 2**30  # a parquet page ends at 2 GiB
 FORMAT_VERSION = 1
 VERSION_KEY, MODEL_KEY, NORMALISATION_KEY = "jaxvideo.format_version", "jaxvideo.model", "jaxvideo.normalisation"
 STATISTICS_KEY, SPLIT_KEY, FIRST_SIZE_KEY = "jaxvideo.latent_statistics", "jaxvideo.split", "jaxvideo.first_size"
+ENCODERS_KEY, DIGESTS_KEY = "jaxvideo.encoders", "jaxvideo.row_digests"
 PROVENANCE_KEYS = (VERSION_KEY, MODEL_KEY, NORMALISATION_KEY, STATISTICS_KEY, SPLIT_KEY, FIRST_SIZE_KEY)
 
 _NUMPY_DTYPES = ("float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8", "bool")

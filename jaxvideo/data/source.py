@@ -1,8 +1,6 @@
 """What the loader needs from a dataset, and how a user's own rows provide it."""
 
 import abc
-import hashlib
-import json
 import operator
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -11,9 +9,11 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex
 import numpy as np
 from tqdm.auto import tqdm
 
+from jaxvideo.data.identity import as_numbers, fingerprint_of, fingerprint_of_rows, row_digest
 from jaxvideo.data.parquet_file import Index, pack_shapes, unpack_shapes
 from jaxvideo.data.schema import (
     BATCHED,
+    ENCODERS_KEY,
     LATENT,
     MODEL_KEY,
     NORMALISATION_KEY,
@@ -25,6 +25,8 @@ from jaxvideo.data.schema import (
     tensor_shape,
 )
 from jaxvideo.errors import InputError
+
+_ROWS_READ_TWICE = 16
 
 
 class Rows(Protocol):
@@ -42,10 +44,12 @@ class Provenance(NamedTuple):
     normalisation: str | None = None
     statistics: str | None = None
     """The VAE's published mean and deviation of each channel, as JSON. They tell VAEs apart where names do not."""
+    encoders: str | None = None
+    """A digest of what `IndexedSource.encoders` gives."""
 
     @classmethod
     def of(cls, metadata: Mapping[str, str]) -> "Provenance":
-        return cls(*map(metadata.get, (MODEL_KEY, NORMALISATION_KEY, STATISTICS_KEY)))
+        return cls(*map(metadata.get, (MODEL_KEY, NORMALISATION_KEY, STATISTICS_KEY, ENCODERS_KEY)))
 
 
 class Part(NamedTuple):
@@ -60,7 +64,7 @@ class IndexedSource(abc.ABC):
     """A grain source whose shapes are known without reading its rows."""
 
     fingerprint: str
-    """Changes with the rows, but not when their folder moves."""
+    """Changes with the rows' contents, but not with the files that hold them. Compare it with `continues`."""
     shapes: dict[str, list[Shape]]
     """For each tensor that a batch can hold, its shape in each row; () where it is absent."""
     fps: Sequence[float | None] = ()
@@ -72,6 +76,22 @@ class IndexedSource(abc.ABC):
 
     def __getitem__(self, index: SupportsIndex) -> dict[str, Any]:
         return self.read(index)
+
+    def order(self) -> Sequence[int]:
+        """The rows in the order that training shuffles them from. The same rows give it however they are stored."""
+        return range(len(self))
+
+    def continues(self, fingerprint: str) -> bool:
+        """Whether these are the rows that had this fingerprint. If so, `order` is from now on what it was then."""
+        return fingerprint == self.fingerprint
+
+    def clip_settings(self) -> dict[str, Any]:
+        """The `height`, `width`, `num_frames` and `fps` that most rows were preprocessed with, if that is known."""
+        return {}
+
+    def encoders(self, part: Part) -> Mapping[str, str]:
+        """What the part's files record of the weights that encoded it."""
+        return {}
 
     @abc.abstractmethod
     def read(self, index: SupportsIndex, tensors: Collection[str] | None = None) -> dict[str, Any]:
@@ -101,6 +121,9 @@ class ScannedSource(IndexedSource):
         self.fps = self.index["fps"]
         self.parts = [Part(name, Provenance(), range(len(rows)))]
 
+    def continues(self, fingerprint: str) -> bool:
+        return fingerprint in (self.fingerprint, self.index["by_shapes"])
+
     def read(self, index: SupportsIndex, tensors: Collection[str] | None = None) -> dict[str, Any]:
         row = self._rows[range(len(self._rows))[operator.index(index)]]
         if not isinstance(row, Mapping):
@@ -119,17 +142,18 @@ class ScannedSource(IndexedSource):
         return f"{self._name}, row {index}"
 
     def _scan(self) -> Index:
-        ids, fps, shapes = [], [], {name: [] for name in BATCHED}
+        ids, digests, fps, shapes = [], [], [], {name: [] for name in BATCHED}
         for index in tqdm(range(len(self._rows)), "Indexing", delay=2, disable=None):
-            row = self.read(index, ("fps", *BATCHED))
+            row = self.read(index)
+            digests.append(row_digest(row))
             ids.append(str(row["id"]))
             fps.append(frame_rate(row.get("fps")))
             for name in BATCHED:
                 shapes[name].append(row[name].shape if name in row else ())
                 check_size(shapes[name][-1], f"{self.locate(index)}: {name}")
         packed = {name: pack_shapes(column) for name, column in shapes.items()}
-        return {"fingerprint": fingerprint_of([ids, shapes[LATENT], shapes[TEXT]]), "shapes": packed, "fps": fps}
-
-
-def fingerprint_of(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:32]
+        # Version 1 knew rows by their ids and shapes. That is still all there is to rows that differ at each read.
+        fingerprint = by_shapes = fingerprint_of([ids, shapes[LATENT], shapes[TEXT]])
+        if all(row_digest(self.read(index)) == digest for index, digest in enumerate(digests[:_ROWS_READ_TWICE])):
+            fingerprint = fingerprint_of_rows(as_numbers("".join(digests)), in_this_order=True)
+        return {"fingerprint": fingerprint, "by_shapes": by_shapes, "shapes": packed, "fps": fps}

@@ -9,9 +9,10 @@ from typing import Any
 import grain
 
 from jaxvideo.data.cache import learn_once
+from jaxvideo.data.identity import fingerprint_of
 from jaxvideo.data.source import ScannedSource
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath
+from jaxvideo.storage import AnyPath, Stamp, stamps
 
 INFO = "dataset_info.json"
 
@@ -50,15 +51,16 @@ def open_latents(folder: Path) -> ScannedSource:
         rows = _require("tensorflow_datasets", folder).builder_from_directory(folder).as_data_source(split)
     except ImportError as error:
         raise InputError(f"{folder} holds clips, not latents. Run `jaxvideo preprocess` on it first.") from error
-    size = sum(shard.stat().st_size for shard in shards)
-    index = learn_once(folder, {INFO: folder / INFO}, lambda _: ScannedSource(rows, str(folder)).index, size)
+    found = stamps(folder, [INFO, *(shard.name for shard in shards)])
+    whole = Stamp(sum(stamp.size for stamp in found.values()), fingerprint_of(found))
+    index = learn_once(folder, "rows", {INFO: whole}, lambda _: ScannedSource(rows, str(folder)).index)
     return ScannedSource(rows, str(folder), index[INFO])
 
 
 def _training_split(folder: Path) -> tuple[str, list[Path]]:
     try:
         splits = {split["name"]: split["shardLengths"] for split in json.loads((folder / INFO).read_bytes())["splits"]}
-    except (OSError, ValueError, LookupError, TypeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{folder / INFO} lists no splits ({error}). Prepare the dataset again.") from error
     if "train" not in splits and len(splits) != 1:
         raise InputError(f"{folder} has the splits {', '.join(splits)}. It needs one called train, or only one.")

@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from jaxvideo.data.identity import cells_digest
 from jaxvideo.data.schema import (
     AUDIO,
     AUDIO_RATE,
     AUDIO_TEXT,
     BATCHED,
+    DIGESTS_KEY,
     FIRST_FRAME,
     FORMAT_VERSION,
     I2V,
@@ -28,8 +30,7 @@ from jaxvideo.data.schema import (
     tensor_names,
 )
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath, locate
-from jaxvideo.storage.files import atomic_file
+from jaxvideo.storage import AnyPath, atomic_file, locate
 
 _SOUND = (AUDIO, AUDIO_TEXT)  # a clip without sound has neither
 
@@ -37,11 +38,11 @@ _SOUND = (AUDIO, AUDIO_TEXT)  # a clip without sound has neither
 @contextmanager
 def open_parquet(path: AnyPath, schema: pa.Schema) -> Generator[pq.ParquetWriter]:
     """A file that appears whole or not at all. It is uncompressed, since latents barely compress."""
+    options = {"compression": "none", "use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with (
         atomic_file(path) as scratch,
-        pq.ParquetWriter(
-            scratch, schema, compression="none", use_dictionary=False, write_statistics=False, write_page_checksum=True
-        ) as file,
+        pa.OSFile(os.fsencode(scratch), "w") as sink,  # given a name, pyarrow needs UTF-8 and looks for a URL in it
+        pq.ParquetWriter(sink, schema, **options) as file,
     ):
         yield file
 
@@ -52,6 +53,7 @@ class RowWriter:
     def __init__(self, path: AnyPath, schema: pa.Schema, closing: ExitStack) -> None:
         self._path, self._schema, self._closing = path, schema, closing
         self._file: pq.ParquetWriter | None = None
+        self.digests: list[str] = []
 
     def write(self, row: Mapping[str, Any]) -> None:
         """Plain columns left out are null.
@@ -69,6 +71,7 @@ class RowWriter:
         for name in tensors:
             cells |= _tensor_cells(row, name)
         self.open().write_table(pa.Table.from_pylist([cells], self._schema))
+        self.digests.append(cells_digest({name: cells.get(name) for name in self._schema.names}))
 
     def annotate(self, key: str, value: str) -> None:
         """Add to the file's key-value metadata, after its rows."""
@@ -94,12 +97,13 @@ def open_writer(
     Each row is its own group, so that a reader pays for one row only. `columns` are added to FastVideo's.
     """
     normalisation = "normalised" if normalised else "raw"
-    metadata = {VERSION_KEY: str(FORMAT_VERSION), MODEL_KEY: model, NORMALISATION_KEY: normalisation}
+    name = model.encode(errors="backslashreplace").decode()  # a path need not be UTF-8
+    metadata = {VERSION_KEY: str(FORMAT_VERSION), MODEL_KEY: name, NORMALISATION_KEY: normalisation}
     schema = pa.schema([*(TEXT_ONLY if text_only else T2V), *(columns or {}).items()], metadata)
     with ExitStack() as closing:
         writer = RowWriter(locate(path), schema, closing)
         yield writer
-        writer.open()  # a file of no rows
+        writer.annotate(DIGESTS_KEY, "".join(writer.digests))
 
 
 def _tensor_cells(row: Mapping[str, Any], name: str) -> dict[str, Any]:

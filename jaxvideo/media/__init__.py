@@ -6,6 +6,7 @@ from jaxvideo.media.stills import fit_image
 from jaxvideo.media.write import (
     check_image_path,
     check_video_path,
+    check_video_size,
     is_our_image,
     video_comment,
     write_image,
@@ -19,6 +20,7 @@ __all__ = [
     "Sound",
     "check_image_path",
     "check_video_path",
+    "check_video_size",
     "fit_image",
     "is_our_image",
     "probe_clip",

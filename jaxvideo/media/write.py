@@ -14,8 +14,10 @@ from PIL import Image, PngImagePlugin
 
 from jaxvideo.errors import InputError
 from jaxvideo.media.sound import Sound
-from jaxvideo.storage import AnyPath, local, locate
-from jaxvideo.storage.files import atomic_file, check_writable
+from jaxvideo.media.stills import MAX_SIDE
+from jaxvideo.storage import AnyPath, atomic_file, check_writable, local, locate
+
+MAX_CLIP_PIXELS = 2**31
 
 # Players guess the matrix of an untagged video from its size, so the tags state the one that we convert with.
 _H264 = {"colorspace": "bt709", "color_primaries": "bt709", "color_trc": "bt709", "color_range": "tv"}
@@ -29,6 +31,14 @@ _SOUND_RATE, _SOUND_BITS = 48_000, 192_000
 def check_video_path(path: str | os.PathLike[str]) -> AnyPath:
     """Refuse a path that `write_video` could not write, before the work of making the video."""
     return _check_path(path, ".mp4")
+
+
+def check_video_size(num_frames: int, height: int, width: int) -> None:
+    if max(height, width) > MAX_SIDE or num_frames * height * width > MAX_CLIP_PIXELS:
+        raise InputError(
+            f"{num_frames} frames of {width}x{height} are over the limit of {MAX_SIDE} pixels a side and "
+            f"{MAX_CLIP_PIXELS:,} a clip. Give fewer or smaller frames."
+        )
 
 
 def check_image_path(path: str | os.PathLike[str]) -> AnyPath:

@@ -15,9 +15,13 @@ class Buckets:
     sizes: tuple[tuple[int, int], ...]
     """(height, width) pairs."""
     lengths: tuple[int, ...]
+    legacy: bool
+    """Whether clips are read and cut by the rules of a version 1 dataset."""
 
     @classmethod
-    def around(cls, geometry: LatentGeometry, num_frames: int, height: int, width: int, *, one_size: bool) -> "Buckets":
+    def around(
+        cls, geometry: LatentGeometry, num_frames: int, height: int, width: int, *, one_size: bool, legacy: bool = False
+    ) -> "Buckets":
         """This size and, unless `one_size`, other aspects of about its area; this length and some shorter ones."""
         sizes, step = [(height, width)], geometry.size_multiple
         for aspect in () if one_size else (height / width, *_ASPECTS):
@@ -28,7 +32,9 @@ class Buckets:
         strides = (num_frames - 1) // geometry.frame_stride
         # One stride is always there, so that a clip that can move is never cut to a still.
         counts = {0, min(1, strides), *(int(strides * fraction) for fraction in _LENGTH_FRACTIONS)}
-        return cls(tuple(sizes), tuple(1 + count * geometry.frame_stride for count in sorted(counts)))
+        if not legacy:  # a clip of whole seconds is one frame short of the longest length
+            counts.add(max(0, strides - 1))
+        return cls(tuple(sizes), tuple(1 + count * geometry.frame_stride for count in sorted(counts)), legacy)
 
     def nearest_size(self, height: int, width: int) -> tuple[int, int]:
         return min(self.sizes, key=lambda size: _aspect_gap(size, height, width))

@@ -61,7 +61,7 @@ def decode_windows(
 def _windows(job: Job, buckets: Buckets, fps: float, most: int, audio: AudioGeometry | None) -> Generator[Window]:
     (height, width), longest = buckets.nearest_size(job.info.height, job.info.width), max(buckets.lengths)
     media, rate = job.input.media(), audio.rate if audio and job.info.has_sound else 0
-    clips = read_windows(media, height=height, width=width, fps=fps, max_frames=longest)
+    clips = read_windows(media, height=height, width=width, fps=fps, max_frames=longest, legacy=buckets.legacy)
     sounds = read_sound_windows(media, rate=rate, seconds=longest / fps)  # opens nothing until it is asked
     with closing(clips), closing(sounds):
         for number, clip in enumerate(itertools.islice(clips, most)):

@@ -49,8 +49,10 @@ def encode_captions(family: Family, captions: Iterable[str], store: Store) -> No
         store.save_embedding(caption, embedding)
 
 
-def encode_clips(family: Family, windows: Iterable[Window], fps: float, origin: str, store: Store) -> None:
-    """Add a row to the store for each window."""
+def encode_clips(
+    family: Family, windows: Iterable[Window], fps: float, origin: str, store: Store, overlong: Mapping[str, int]
+) -> None:
+    """Add a row to the store for each window. `overlong` has the tokens of each caption that is cut."""
     vae, audio = family.load_autoencoder(np.float32), family.audio
     load_codec = functools.cache(family.load_audio_codec)
 
@@ -76,7 +78,11 @@ def encode_clips(family: Family, windows: Iterable[Window], fps: float, origin: 
             tensors |= text_columns(family, np.load(store.embedding_path(window.job.input.caption)), AUDIO in tensors)
             sound = {AUDIO_RATE: audio.rate if AUDIO in tensors else None} if audio else {}
             more = following is not None and following[0].number > 0
-            record = {"more": True} if more else {"folder": origin, **_record(window, lengths, fps, bool(audio))}
+            record: Record = (
+                {"more": True} if more else {"folder": origin, **_record(window, lengths, fps, bool(audio))}
+            )
+            if not more and (tokens := overlong.get(window.job.input.caption)):
+                record["details"]["caption_tokens"] = tokens
             yield _row(window, tensors, fps) | sound, {"file": window.job.input.file, **record}
 
     store.add(rows())

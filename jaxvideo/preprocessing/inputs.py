@@ -12,7 +12,7 @@ from jaxvideo.errors import InputError
 from jaxvideo.media import HeldClip
 from jaxvideo.preprocessing.manifests import Entry, manifests_among, read_manifest
 from jaxvideo.preprocessing.names import SUFFIXES, is_media, name_key
-from jaxvideo.storage.files import list_files
+from jaxvideo.storage import list_files
 from jaxvideo.storage.json_text import check_text
 
 MAX_CAPTION_BYTES = 100_000

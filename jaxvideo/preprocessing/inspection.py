@@ -5,7 +5,6 @@ import os
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import grain
@@ -19,9 +18,11 @@ from jaxvideo.data.provenance import Moments, spread
 from jaxvideo.data.schema import AUDIO, LATENT, TEXT
 from jaxvideo.data.source import IndexedSource
 from jaxvideo.errors import InputError
-from jaxvideo.media import check_image_path, write_image
+from jaxvideo.media import check_image_path, is_our_image, write_image
+from jaxvideo.models.encoder_records import check_encoders
 from jaxvideo.models.family import Family, latent_statistics
 from jaxvideo.runs import open_model
+from jaxvideo.storage import AnyPath, locate
 
 _SHEET_ROWS, _SHEET_COLUMNS, _TILE_HEIGHT, _GAP = 8, 5, 240, 2
 _PROBLEMS_SHOWN = 50
@@ -36,7 +37,7 @@ class Inspection:
     """Of the latents, for each number of channels."""
     expected: np.ndarray | None = None
     """The model's own mean and deviation."""
-    sheet: Path | None = None
+    sheet: AnyPath | None = None
     sheet_rows: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
@@ -72,12 +73,17 @@ class Inspection:
 
 
 def inspect(
-    path: DataPath, model: str | os.PathLike[str] | None = None, sheet: str | os.PathLike[str] = "contact-sheet.png"
+    path: DataPath,
+    model: str | os.PathLike[str] | None = None,
+    sheet: str | os.PathLike[str] = "contact-sheet.png",
+    overwrite: bool = False,
 ) -> Inspection:
     """With a `model`, also check the rows against it, and decode a few of them into the picture `sheet`."""
     family = None if model is None else open_model(model)[0]
     if family:
         sheet = check_image_path(sheet)
+        if sheet.exists() and not overwrite and not is_our_image(sheet):
+            raise InputError(f"{sheet} is not a picture that jaxvideo wrote. Give another --sheet, or --overwrite.")
     problems: list[str] = []
     try:
         found = Inspection(open_dataset(path, skip=problems.append), problems)
@@ -89,7 +95,7 @@ def inspect(
         found.expected = latent_statistics(family)
     _check_as_training_does(found, family)
     if family and (rows := _rows_to_show(found.dataset, sound, family.geometry.channels)):
-        found.sheet = Path(sheet)
+        found.sheet = locate(sheet)
         write_image(found.sheet, _contact_sheet(found, family, rows))
     return found
 
@@ -131,6 +137,8 @@ def _check_as_training_does(found: Inspection, family: Family | None) -> None:
         width = family.text_width + (0 if loader.latent_shapes else family.audio_text_width)  # prompts hold both
         sizes = geometry.channels, width, geometry.patch
         loader.check(*sizes, model=family.folder.name, latents_mean=mean, latents_std=std)
+        for part in found.dataset.parts:
+            check_encoders(found.dataset.encoders(part), family, part.name)
         if audio and all(found.dataset.shapes[AUDIO]):
             with_sound = open_loader(
                 audio_length=lambda frames, fps: audio.length(geometry.clip_size((frames, 1, 1))[0], fps)

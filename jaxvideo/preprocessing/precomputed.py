@@ -21,8 +21,7 @@ from jaxvideo.preprocessing.encode import captions_at_once, text_columns
 from jaxvideo.preprocessing.store import REPORT, Record, Row, open_store
 from jaxvideo.preprocessing.summary import Summary
 from jaxvideo.runs import open_model
-from jaxvideo.storage import locate, on_disk
-from jaxvideo.storage.files import list_files
+from jaxvideo.storage import list_files, locate, on_disk
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +42,10 @@ def repack_precomputed(
         raise InputError(f"{path} has no .precomputed folder of latents/ and conditions/. Parquet needs no --model.")
     root, family, output = Path(found), open_model(model)[0], locate(output)
     if family.audio is None or not isinstance(encoder := family.load_text_encoder(np.float32), Connectors):
-        raise InputError(f"'{family.folder.name}' cannot finish the text in {root}. Give the LTX-2 model that made it.")
+        raise InputError(
+            f"'{family.folder.name}' cannot finish the text in {root}. "
+            "Give the LTX-2 model that made it, or else preprocess the clips."
+        )
     samples, origin = _find_samples(root), str(root.resolve())
     stamps = {name: [_stamp(file) for file in files] for name, files in samples.items()}
     skipped: dict[str, str] = {}
@@ -65,10 +67,11 @@ def repack_precomputed(
                 record = {"file": name, "folder": origin, "stamp": stamps[name], "size": size, "sound": AUDIO in row}
                 yield row | text_columns(family, text, AUDIO in row), record
 
-    with open_store(output, {"rows": "precomputed", "model": family.folder.name}, family) as store:
+    with open_store(output, {"rows": "precomputed"}, family) as store:
         if others := {record["folder"] for record in store.records.values()} - {origin}:
             raise InputError(f"{output} was made from {min(others)}. Give a new output folder.")
-        store.remove({name for name, record in store.records.items() if record["stamp"] != stamps.get(name)})
+        store.check_encoders()
+        store.set_aside({name for name, record in store.records.items() if record["stamp"] != stamps.get(name)})
         new = sorted(samples.keys() - store.records.keys())
         store.add(rows(store.team.share(new)))
         for theirs in store.team.gather(dict(skipped)):
@@ -106,6 +109,8 @@ def _read_sample(family: Family, name: str, video_file: Path, text_file: Path, a
     if not text_file.is_file():
         raise InputError(f"{video_file} has no text. It belongs in {text_file}.")
     video, conditions = read_torch_file(video_file), read_torch_file(text_file)
+    if "video_prompt_embeds" in conditions:
+        raise InputError(f"{text_file} is from Lightricks' trainer, whose files are not read. Preprocess the clips.")
     latents = _video_latents(video_file, video, family.geometry.channels)
     features, mask = (_tensor(text_file, conditions, key) for key in ("prompt_embeds", "prompt_attention_mask"))
     if features.ndim != 2 or mask.shape != features.shape[:1]:

@@ -1,6 +1,7 @@
 """Prompts to text-only rows: a dataset for methods that need no clips, or one file for validation."""
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,22 +12,23 @@ import pyarrow as pa
 from jaxvideo import cluster
 from jaxvideo.data import open_writer
 from jaxvideo.data.parquet_file import index_file
-from jaxvideo.data.schema import NEGATIVE_CAPTION, NEGATIVE_TEXT, SPLIT_KEY, TEXT, tensor_columns
+from jaxvideo.data.schema import ENCODERS_KEY, NEGATIVE_CAPTION, NEGATIVE_TEXT, SPLIT_KEY, TEXT, tensor_columns
 from jaxvideo.errors import InputError
 from jaxvideo.inference.prompts import Prompt, read_prompts
+from jaxvideo.models.encoder_records import record_encoders
 from jaxvideo.models.family import Family
 from jaxvideo.preprocessing.encode import embed
-from jaxvideo.preprocessing.store import open_store
+from jaxvideo.preprocessing.omissions import describe_cut_captions, overlong_captions
+from jaxvideo.preprocessing.store import Record, open_store
 from jaxvideo.preprocessing.summary import Summary
 from jaxvideo.runs.record import SamplingRecord
-from jaxvideo.storage import AnyPath
-from jaxvideo.storage.files import check_writable
+from jaxvideo.storage import AnyPath, check_writable
 
 
 def preprocess_prompts(family: Family, input: Path, output: AnyPath) -> Summary:
     """Make `output` hold one row for each prompt in the file, encoding only those that it lacks."""
     prompts, origin = _by_id(read_prompts(input)), str(input.resolve())
-    with open_store(output, {"rows": "prompts", "model": family.folder.name}) as store:
+    with open_store(output, {"rows": "prompts"}, family) as store:
         store.team.agree(list(prompts), "prompts")
         stored = store.records
         gone = stored.keys() - prompts.keys()
@@ -35,18 +37,28 @@ def preprocess_prompts(family: Family, input: Path, output: AnyPath) -> Summary:
                 f"{output} was made from the prompts in {stored[min(gone)]['folder']}, {len(gone)} of which are not in "
                 f"{input}. Give a new output folder; training can read several."
             )
-        new = {id: prompt.caption for id, prompt in prompts.items() if id not in stored}
+        if prompts.keys() - stored.keys():
+            store.check_encoders()
+        restored = store.restore(lambda record: record["file"] in prompts)
+        new = {id: prompt.caption for id, prompt in prompts.items() if id not in stored and id not in restored}
         own = dict(store.team.share(list(new.items())))
+        overlong = overlong_captions(family, own.values())
+
+        def record(id: str) -> Record:
+            return {"file": id, "folder": origin} | ({"tokens": overlong[own[id]]} if own[id] in overlong else {})
+
         store.add(
-            ({"id": id, "caption": caption, TEXT: text}, {"file": id, "folder": origin})
+            ({"id": id, "caption": caption, TEXT: text}, record(id))
             for (id, caption), text in zip(own.items(), embed(family, list(own.values())), strict=True)
         )
-        store.remove(gone)
+        store.set_aside(gone)
+        statuses = dict.fromkeys(new, "encoded") | dict.fromkeys(restored, "restored")
         store.write_report(
-            {"file": prompt.source, "status": "encoded" if id in new else "unchanged", "id": id}
-            for id, prompt in prompts.items()
+            {"file": prompt.source, "status": statuses.get(id, "unchanged"), "id": id} for id, prompt in prompts.items()
         )
-    return Summary(output, len(prompts), len(new))
+    tokens = {prompts[id].source: one["tokens"] for id, one in store.records.items() if "tokens" in one}
+    omissions = describe_cut_captions(tokens, family.text_length)
+    return Summary(output, len(prompts), len(new), omissions=omissions, set_aside=len(gone), restored=len(restored))
 
 
 def preprocess_validation(family: Family, defaults: SamplingRecord, input: Path, output: AnyPath) -> Summary:
@@ -60,7 +72,9 @@ def preprocess_validation(family: Family, defaults: SamplingRecord, input: Path,
     if cluster.is_leader():
         _write_validation(family, defaults, prompts, output)
     cluster.wait_for_all()
-    return Summary(output, len(prompts), len(prompts))
+    overlong = overlong_captions(family, (prompt.caption for prompt in prompts.values()))
+    tokens = {prompt.source: overlong[prompt.caption] for prompt in prompts.values() if prompt.caption in overlong}
+    return Summary(output, len(prompts), len(prompts), omissions=describe_cut_captions(tokens, family.text_length))
 
 
 def _write_validation(family: Family, defaults: SamplingRecord, prompts: dict[str, Prompt], output: AnyPath) -> None:
@@ -83,6 +97,7 @@ def _write_validation(family: Family, defaults: SamplingRecord, prompts: dict[st
                 row |= {NEGATIVE_CAPTION: negative_of[id], NEGATIVE_TEXT: next(embeddings)}
             writer.write(row)
         writer.annotate(SPLIT_KEY, "validation")
+        writer.annotate(ENCODERS_KEY, json.dumps(record_encoders(family, text_only=True)))
 
 
 def _own_settings(prompt: Prompt) -> dict[str, Any]:

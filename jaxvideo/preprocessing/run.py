@@ -11,22 +11,23 @@ from typing import Any
 from jaxvideo import cluster
 from jaxvideo.data import tfds
 from jaxvideo.errors import InputError
-from jaxvideo.media.stills import MAX_SIDE
+from jaxvideo.inference.prompts import read_prompts
+from jaxvideo.media import check_video_size
 from jaxvideo.models.devices import require_accelerator
 from jaxvideo.preprocessing.buckets import Buckets
 from jaxvideo.preprocessing.decode import decode_windows
 from jaxvideo.preprocessing.encode import encode_captions, encode_clips
 from jaxvideo.preprocessing.inputs import find_inputs
 from jaxvideo.preprocessing.manifests import is_manifest
+from jaxvideo.preprocessing.omissions import describe_omissions, overlong_captions
 from jaxvideo.preprocessing.prompts import preprocess_prompts, preprocess_validation
-from jaxvideo.preprocessing.store import REPORT, Record, open_store
+from jaxvideo.preprocessing.store import REPORT, Record, Store, is_legacy, open_store
 from jaxvideo.preprocessing.summary import Summary
-from jaxvideo.preprocessing.survey import Survey, survey
+from jaxvideo.preprocessing.survey import Survey, same_source, survey
 from jaxvideo.preprocessing.tfds_clips import find_records
 from jaxvideo.runs import open_model
 from jaxvideo.storage import AnyPath, locate, on_disk
 
-MAX_CLIP_PIXELS = 2**31
 MAX_FPS = 1000
 MAX_WINDOWS = 2000
 
@@ -43,6 +44,7 @@ def preprocess(
     num_frames: int | None = None,
     fps: float | None = None,
     windows: int = 1,
+    dry_run: bool = False,
 ) -> Summary:
     """Encode captioned clips and stills, or a list of prompts, for training. A rerun does only what is new.
 
@@ -52,15 +54,21 @@ def preprocess(
     Clips go to aspect buckets of the model's usual area, or to one frame size if `height` and `width` are given.
     `num_frames`, the longest length, and `fps` default to the model's. A long clip gives up to `windows` rows.
 
+    `dry_run` only checks the options and lists the input, and counts its files or prompts as rows.
+
     Several hosts share the work, and each returns the summary of all of it.
     """
     cluster.start()
     input, output = on_disk(input, "--input"), locate(output)
     family, defaults = open_model(model)
-    require_accelerator(family)
+    is_prompts = output.suffix.lower() == ".parquet" or (input.is_file() and not is_manifest(input))
+    if not dry_run:
+        require_accelerator(family)
+    elif is_prompts:
+        return Summary(output, len(read_prompts(input)), 0)
     if output.suffix.lower() == ".parquet":
         return preprocess_validation(family, defaults, input, output)
-    if input.is_file() and not is_manifest(input):
+    if is_prompts:
         return preprocess_prompts(family, input, output)
     family.geometry.check(num_frames, height, width)
     if (height is None) != (width is None):
@@ -68,17 +76,23 @@ def preprocess(
     size = (num_frames or defaults.num_frames, height or defaults.height, width or defaults.width)
     fps = float(defaults.fps if fps is None else fps)
     _check_limits(*size, fps, windows)
-    buckets = Buckets.around(family.geometry, *size, one_size=height is not None)
+    legacy = not dry_run and is_legacy(output)
+    buckets = Buckets.around(family.geometry, *size, one_size=height is not None, legacy=legacy)
     settings = {
         "rows": "clips",
-        "model": family.folder.name,
         "sizes": [f"{columns}x{rows}" for rows, columns in buckets.sizes],
         "num_frames": size[0],
         "fps": fps,
         "windows": windows,
     }
 
-    inputs, problems = find_records(input, fps) if tfds.is_prepared(input) else find_inputs(input)
+    inputs, problems = find_records(input, fps) if tfds.is_prepared(input) else find_inputs(input, legacy)
+    if dry_run and not inputs:
+        raise InputError(f"No clip in {input} is usable:{_first_reasons(problems)}")
+    if dry_run:
+        return Summary(output, len(inputs), 0, problems)
+    if legacy:
+        logger.info("%s keeps the rules of version 1, which made it. A new folder gets today's.", output)
     with open_store(output, settings, family) as store:
         skipped: dict[str, str] = {}
 
@@ -86,27 +100,33 @@ def preprocess(
             skipped[file] = reason
             logger.warning("Skipped: %s", reason)
 
-        work = survey(inputs, store.records, store.team)
+        work = survey(inputs, store.records, store.team, legacy)
         _refuse_other_clips(input, output, work, store.records)
         for file, reason in sorted((problems | work.problems).items()):
             skip(file, reason)
         if work.jobs:
-            own = store.team.share(work.jobs)
-            encode_captions(family, (job.input.caption for job in own), store)
-            store.remove(work.outdated)
+            store.check_encoders()
+        # An input with nothing usable in it is more likely a mistake than an update.
+        gone = work.outdated - {job.input.file for job in work.jobs} if work.jobs or work.unchanged else set()
+        restored = _exchange_rows(store, work) if work.jobs or work.unchanged else set()
+        if jobs := [job for job in work.jobs if job.input.file not in restored]:
+            own = store.team.share(jobs)
+            captions = [job.input.caption for job in own]
+            encode_captions(family, captions, store)
             with closing(decode_windows(own, buckets, fps, windows, family.audio, skip)) as decoded:
-                encode_clips(family, decoded, fps, str(input.resolve()), store)
+                encode_clips(family, decoded, fps, str(input.resolve()), store, overlong_captions(family, captions))
         for theirs in store.team.gather(dict(skipped)):
             for file in sorted(theirs.keys() - skipped.keys()):
                 skip(file, theirs[file])
         store.discard_embeddings()
-        report = _report(store.records, work, skipped)
+        report = _report(store.records, work, skipped, gone, restored)
         store.write_report(report)
 
     statuses = Counter(line["status"] for line in report)
-    if not statuses["encoded"] + statuses["unchanged"]:
-        first = "".join(f"\n  {reason}" for reason in list(skipped.values())[:5])
-        raise InputError(f"No clip in {input} is usable. {output / REPORT} gives every reason, among them:{first}")
+    if not statuses["encoded"] + statuses["unchanged"] + statuses["restored"]:
+        raise InputError(
+            f"No clip in {input} is usable. {output / REPORT} gives every reason, among them:{_first_reasons(skipped)}"
+        )
     if left := [line["file"] for line in report if line["status"] == "retained"]:
         logger.warning(
             "%d rows stay in %s though their clips are gone or unusable now, %s first. "
@@ -116,7 +136,21 @@ def preprocess(
     shapes = Counter(shape for line in report for shape in _row_shapes(line))
     encoded = sum(len(_row_shapes(line)) for line in report if line["status"] == "encoded")
     mute = sum(len(_row_shapes(line)) for line in report if line.get("sound") is False)
-    return Summary(output, shapes.total(), encoded, skipped, dict(sorted(shapes.items())), mute)
+    kept = [line for line in report if "kept" in line]
+    omissions = describe_omissions(kept, size[0], family.text_length, one_size=height is not None)
+    by_shape = dict(sorted(shapes.items()))
+    return Summary(output, shapes.total(), encoded, skipped, by_shape, mute, omissions, len(gone), len(restored))
+
+
+def _exchange_rows(store: Store, work: Survey) -> set[str]:
+    """Set outdated rows aside, and bring back those that would otherwise be encoded again. Returns the latter."""
+    signatures = {job.input.file: job.signature for job in work.jobs}
+    store.set_aside(work.outdated)
+    return store.restore(lambda record: same_source(record["signature"], signatures.get(record["file"], {})))
+
+
+def _first_reasons(reasons: Mapping[str, str]) -> str:
+    return "".join(f"\n  {reason}" for reason in list(reasons.values())[:5])
 
 
 def _row_shapes(line: Mapping[str, Any]) -> list[tuple[int, int, int]]:
@@ -130,11 +164,7 @@ def _check_limits(num_frames: int, height: int, width: int, fps: float, windows:
         raise InputError(f"windows is {windows}. Give 1 to {MAX_WINDOWS:,}.")
     if not 0 < fps <= MAX_FPS:
         raise InputError(f"fps is {fps}. Give a rate above 0 and up to {MAX_FPS}.")
-    if max(height, width) > MAX_SIDE or num_frames * height * width > MAX_CLIP_PIXELS:
-        raise InputError(
-            f"{num_frames} frames of {width}x{height} are over the limit of {MAX_SIDE} pixels a side and "
-            f"{MAX_CLIP_PIXELS:,} a clip. Give fewer or smaller frames."
-        )
+    check_video_size(num_frames, height, width)
 
 
 def _refuse_other_clips(input: Path, output: AnyPath, work: Survey, stored: Mapping[str, Record]) -> None:
@@ -149,17 +179,20 @@ def _refuse_other_clips(input: Path, output: AnyPath, work: Survey, stored: Mapp
         )
 
 
-def _report(stored: Mapping[str, Record], work: Survey, skipped: Mapping[str, str]) -> list[dict[str, Any]]:
-    encoded = {job.input.file for job in work.jobs}
+def _report(
+    stored: Mapping[str, Record], work: Survey, skipped: Mapping[str, str], gone: set[str], restored: set[str]
+) -> list[dict[str, Any]]:
+    statuses = dict.fromkeys(work.unchanged, "unchanged") | {job.input.file: "encoded" for job in work.jobs}
+    statuses |= dict.fromkeys(restored, "restored")
     lines = []
-    for file in sorted({*stored, *skipped}):
+    for file in sorted({*stored, *skipped, *gone}):
+        reason = skipped.get(file, "The file is no longer in the input.")
         if file not in stored:
-            outcome = {"status": "skipped", "reason": skipped[file]}
-        elif file in encoded or file in work.unchanged:
-            outcome = {"status": "encoded" if file in encoded else "unchanged", **stored[file]["details"]}
+            outcome = {"status": "set aside" if file in gone else "skipped", "reason": reason}
+        elif file in statuses:
+            outcome = {"status": statuses[file], **stored[file]["details"]}
             outcome |= {"reason": skipped[file]} if file in skipped else {}
         else:
-            reason = skipped.get(file, "The file is no longer in the input folder.")
             outcome = {"status": "retained", "reason": reason, **stored[file]["details"]}
         lines.append({"file": file, **outcome})
     return lines

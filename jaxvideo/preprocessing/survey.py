@@ -31,10 +31,10 @@ class Survey:
     unchanged: set[str] = field(default_factory=set)
     problems: dict[str, str] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)
-    """Stored rows that a job replaces: its file has changed, or has been renamed."""
+    """Stored rows whose file has changed, has gone or is unusable. In version 1, only those that a job replaces."""
 
 
-def survey(inputs: Sequence[Input], stored: Mapping[str, Record], team: Team) -> Survey:
+def survey(inputs: Sequence[Input], stored: Mapping[str, Record], team: Team, legacy: bool) -> Survey:
     """Each host examines its share, and all get the whole result."""
     team.agree([(input.file, input.caption) for input in inputs], "clips or captions")
 
@@ -42,9 +42,9 @@ def survey(inputs: Sequence[Input], stored: Mapping[str, Record], team: Team) ->
         earlier = stored[input.file]["signature"] if input.file in stored else {}
         try:
             signature = _sign(input, earlier)
-            if all(signature[part] == earlier.get(part) for part in ("contents", "caption")):
+            if same_source(signature, earlier):
                 return {}
-            return {"info": asdict(probe_clip(input.media())), "signature": signature}
+            return {"info": asdict(probe_clip(input.media(), legacy=legacy)), "signature": signature}
         except InputError as error:
             return {"problem": str(error)}
 
@@ -64,9 +64,14 @@ def survey(inputs: Sequence[Input], stored: Mapping[str, Record], team: Team) ->
     present, redone = {input.file for input in inputs}, {job.input.file for job in found.jobs}
     arriving = {job.signature["contents"] for job in found.jobs}
     for file, record in stored.items():
-        if file in redone or (file not in present and record["signature"]["contents"] in arriving):
+        is_replaced = file in redone or (file not in present and record["signature"]["contents"] in arriving)
+        if is_replaced or (not legacy and file not in found.unchanged):
             found.outdated.add(file)
     return found
+
+
+def same_source(signature: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    return all(signature[part] == other.get(part) for part in ("contents", "caption"))
 
 
 def _sign(input: Input, earlier: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,18 +5,15 @@ import hashlib
 import itertools
 import json
 import secrets
-import shutil
 import time
 from collections.abc import Generator, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
 
 from jaxvideo import cluster
 from jaxvideo.errors import InputError
-from jaxvideo.storage import AnyPath
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import AnyPath, remove_tree, write_atomically
 
 Item = TypeVar("Item")
 
@@ -62,7 +59,4 @@ def open_team(folder: AnyPath) -> Generator[Team]:
     team.gather()
     cluster.wait_for_all()  # each has read the last message
     if cluster.is_leader():
-        if isinstance(mail, Path):
-            shutil.rmtree(mail, ignore_errors=True)
-        else:
-            mail.remove_tree()
+        remove_tree(mail)

@@ -6,6 +6,7 @@ from typing import Any
 from jaxvideo.data import Loader, open_dataset
 from jaxvideo.data.schema import TEXT
 from jaxvideo.errors import InputError
+from jaxvideo.models.encoder_records import check_encoders
 from jaxvideo.models.family import Family, latent_statistics
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.methods import Method
@@ -53,6 +54,11 @@ def open_loader(config: RunConfig, method: Method, family: Family, data: Any, la
         latents_std=deviation,
         audio=(audio.channels, audio.bins, family.audio_text_width) if audio else None,
     )
+    for part in loader.source.parts:
+        recorded = dict(loader.source.encoders(part))
+        if not loader.latent_shapes:  # only its text is read
+            recorded = {name: value for name, value in recorded.items() if not name.endswith("vae")}
+        check_encoders(recorded, family, part.name)
     if not family.traits.zero_padded_text:
         _check_text_is_whole(loader, family.text_length)
     return loader

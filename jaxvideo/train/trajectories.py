@@ -1,6 +1,6 @@
 """A teacher's stored trajectories, ours or FastVideo's, as the rows of ODE initialisation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -19,6 +19,7 @@ class Trajectories(IndexedSource):
     """Rows whose latents are the chosen states and then the result, stacked along the channels."""
 
     def __init__(self, rows: IndexedSource, method: Kd, fingerprint: str) -> None:
+        """`fingerprint` is that of the prompts that the teacher made `rows` from, or else their own."""
         self._rows, self.fingerprint, self.parts = rows, fingerprint, rows.parts
         states, self._stored_timesteps = self._read_states(0, rows.read(0))
         self._chosen = [*choose_states(self._stored_timesteps[:-1], method), -1]
@@ -31,6 +32,10 @@ class Trajectories(IndexedSource):
         if not np.array_equal(timesteps, self._stored_timesteps):
             raise InputError(f"{self.locate(index)}: {TIMESTEPS} differs from the first row's. Use one teacher's data.")
         return row | {LATENT: np.concatenate(states[self._chosen])}
+
+    def order(self) -> Sequence[int]:
+        """The teacher stores its trajectories in the order of their prompts."""
+        return self._rows.order() if self._rows.fingerprint == self.fingerprint else range(len(self))
 
     def locate(self, index: SupportsIndex) -> str:
         return self._rows.locate(index)

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 
 from jaxvideo import cluster
 from jaxvideo.data import open_dataset, open_writer
+from jaxvideo.data.provenance import spread
 from jaxvideo.data.schema import TEXT, tensor_columns
 from jaxvideo.data.source import IndexedSource
 from jaxvideo.diffusion.noise import HORIZON, shifted
@@ -25,10 +26,8 @@ from jaxvideo.inference.prompts import Prompt
 from jaxvideo.models.folder import read_json
 from jaxvideo.runs import pin
 from jaxvideo.runs.claims import claimed
-from jaxvideo.runs.folder import check_disk
 from jaxvideo.runs.record import check_version
-from jaxvideo.storage import AnyPath, locate
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import AnyPath, check_space, locate, write_atomically
 from jaxvideo.train.cast import Cast
 from jaxvideo.train.methods.base import Setup
 from jaxvideo.train.methods.kd import Kd
@@ -38,15 +37,16 @@ logger = logging.getLogger(__name__)
 
 _SETTINGS_FILE, _VERSION = "trajectories.json", 1
 _TOKENS_PER_BATCH, _ROWS_PER_FILE = 2**12, 32
+_FILES_COMPARED = 16
 
 
 def open_trajectories(method: Kd, setup: Setup, cast: Cast, rows: IndexedSource) -> Trajectories:
     """The trajectories that `rows` hold, or else those that the teacher makes from their text."""
-    fingerprint = rows.fingerprint  # the trajectories follow from it, and from settings that a resume checks
+    stored = rows
     if STATES not in rows.read(0):
         folder = method.teacher_path_cache or f"{setup.config.training.checkpoint.output_dir.rstrip('/')}-trajectories"
-        rows = _Maker(method, setup, cast, rows).fill(locate(folder))
-    return Trajectories(rows, method, fingerprint)
+        stored = _Maker(method, setup, cast, rows).fill(locate(folder))
+    return Trajectories(stored, method, rows.fingerprint)  # they follow from it, and from settings that a resume checks
 
 
 class _Maker:
@@ -98,7 +98,7 @@ class _Maker:
         missing = {name: numbers for name, numbers in files.items() if name not in present}
         numbers = list(itertools.chain(*missing.values()))
         if any(cluster.from_each_host(len(numbers))):
-            check_disk(folder, 2 * len(numbers) * len(self._kept) * math.prod(self._shape), "the trajectories")
+            check_space(folder, 2 * len(numbers) * len(self._kept) * math.prod(self._shape), "the trajectories")
             with claimed(folder, "making trajectories in", "method.teacher_path_cache"):
                 logger.info("The teacher is making %d trajectories in %s.", len(numbers), folder)
                 if cluster.is_leader():
@@ -125,17 +125,34 @@ class _Maker:
                 raise InputError(f"{folder} holds files that are not jaxvideo's trajectories. {mend}")
             return
         check_version(stored := read_json(file), _VERSION, file)
+        if stored.get("prompts") != self._prompts.fingerprint and self._prompts.continues(stored.get("prompts")):
+            self._settings["prompts"] = stored["prompts"]
+            self._compare_text(folder, mend)
         if changes := [
             f"{key} {stored.get(key)}, not {new}" for key, new in self._settings.items() if stored.get(key) != new
         ]:
             raise InputError(f"The trajectories in {folder} were made with {'; '.join(changes)}. {mend}")
+
+    def _prompt(self, number: int) -> dict[str, Any]:
+        order = self._prompts.order()
+        return self._prompts.read(order[number % len(order)], [TEXT])
+
+    def _compare_text(self, folder: AnyPath, mend: str) -> None:
+        """A version 1 fingerprint does not tell prompts of one length apart, but each trajectory holds its text."""
+        paths = sorted(folder.glob("[!.]*.parquet"))
+        for place in spread(range(len(paths)), _FILES_COMPARED):
+            stored = open_dataset({paths[place]: 1})
+            for row in (stored.read(index, [TEXT]) for index in range(len(stored))):
+                number = int(row["id"].rpartition("#")[2])
+                if not np.array_equal(row[TEXT], np.asarray(self._prompt(number)[TEXT], np.float32)):
+                    raise InputError(f"The trajectories in {folder} were made from other prompts. {mend}")
 
     def _negative_text(self) -> dict[str, np.ndarray]:
         texts = [self._record.negative_prompt] if self._record.guidance > 1 else []
         return dict(zip(texts, self._family.load_text_encoder(self._dtype)(texts), strict=True)) if texts else {}
 
     def _make(self, teacher: Pipeline, texts: dict[str, np.ndarray], numbers: Sequence[int], batch: int) -> list[dict]:
-        rows = [self._prompts.read(number % len(self._prompts), [TEXT]) for number in numbers]
+        rows = [self._prompt(number) for number in numbers]
         texts = texts | {
             f"\0{number}": row[TEXT][: self._family.text_length] for number, row in zip(numbers, rows, strict=True)
         }

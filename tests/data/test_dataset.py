@@ -203,7 +203,9 @@ def test_only_new_and_changed_files_are_opened_again(tmp_path, monkeypatch):
     for number in range(40):
         save_rows(tmp_path / "data" / f"{number:02}.parquet", [make_row(number)])
     first, opened, index_file = open_dataset(tmp_path / "data"), [], dataset_module.index_file
-    monkeypatch.setattr(dataset_module, "index_file", lambda path: opened.append(path.stem) or index_file(path))
+    monkeypatch.setattr(
+        dataset_module, "index_file", lambda path, *rest: opened.append(path.stem) or index_file(path, *rest)
+    )
     again = open_dataset(tmp_path / "data")
     assert (opened, again.fingerprint, again.shapes) == ([], first.fingerprint, first.shapes)
 
@@ -217,7 +219,7 @@ def test_only_new_and_changed_files_are_opened_again(tmp_path, monkeypatch):
 
 def test_a_file_that_changes_under_the_reader_is_named(tmp_path):
     dataset = open_dataset(save_rows(tmp_path / "a.parquet", [make_row(0)]))
-    save_rows(tmp_path / "a.parquet", [make_row(1), make_row(0)])
+    save_rows(tmp_path / "a.parquet", [make_row(1)])
     with pytest.raises(InputError, match=r"a\.parquet has changed"):
         dataset[0]
 
@@ -261,7 +263,7 @@ def test_a_repack_that_stops_leaves_no_dataset_and_continues(tmp_path):
     with pytest.raises(InputError, match=r"b\.parquet"):
         repack(tmp_path / "old", tmp_path / "new")
     assert not (tmp_path / "new").exists()
-    done = (tmp_path / ".new.repacking" / "a.parquet").stat().st_ino
+    done = next(tmp_path.glob(".*/*/a.parquet")).stat().st_ino
     save_rows(tmp_path / "old" / "b.parquet", [make_row(1)])
     repack(tmp_path / "old", tmp_path / "new")
     assert (ids(tmp_path / "new"), (tmp_path / "new" / "a.parquet").stat().st_ino) == (["clip0", "clip1"], done)

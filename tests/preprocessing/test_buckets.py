@@ -17,7 +17,8 @@ def test_wan_480p_buckets():
         (544, 736),
         (736, 544),
     ]
-    assert [buckets.longest_within(frames) for frames in (1, 4, 5, 10, 80, 480)] == [1, 1, 5, 9, 61, 81]
+    assert [buckets.longest_within(frames) for frames in (1, 4, 5, 10, 80, 480)] == [1, 1, 5, 9, 77, 81]
+    assert Buckets.around(WAN, 81, 480, 832, one_size=False, legacy=True).lengths == (1, 5, 9, 21, 41, 61, 81)
 
 
 @pytest.mark.parametrize("seed", range(10))

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import io
 import json
@@ -31,6 +32,7 @@ class CountingModel:
         self.folder, self.geometry, self.denormalise = family.folder, family.geometry, family.denormalise
         self.image_input, self.audio, self.load_audio_codec = family.image_input, None, family.load_audio_codec
         self.text_length, self.text_width, self.audio_text_width = family.text_length, family.text_width, 0
+        self.signature = functools.cache(family.signature)
         self.loaded, self.captions, self.clips, self.fail_at = [], [], 0, None
         self._text_encoder = lambda: None
 
@@ -206,15 +208,6 @@ def test_a_rerun_does_only_what_changed(model, clips, out):
     np.testing.assert_equal(rerun, fresh)
 
 
-def test_rows_outlive_their_clips(model, clips, out, caplog):
-    preprocess("model", clips, out)
-    (clips / "0.mp4").unlink()
-    (clips / "1.mp4").write_bytes(b"")
-    assert preprocess("model", clips, out).rows == len(ids(out)) == 4
-    assert statuses(out)["0.mp4"] == statuses(out)["1.mp4"] == "retained"
-    assert "2 rows stay" in caplog.text
-
-
 def test_an_interrupted_run_continues_without_duplicates(model, clips, out, monkeypatch):
     monkeypatch.setattr(store, "_SHARD_ROWS", 2)
     model.fail_at = 4
@@ -224,7 +217,7 @@ def test_an_interrupted_run_continues_without_duplicates(model, clips, out, monk
     assert ids(out) == ["0.mp4", "1.mp4"]
     assert preprocess("model", clips, out).encoded == 2
     assert (ids(out), len(model.captions)) == (["0.mp4", "1.mp4", "2.mp4", "3.mp4"], 4)
-    assert {path.name for path in out.glob(".*")} <= {".lock"}
+    assert {path.name for path in out.glob(".*")} <= {".lock", ".verified.json"}
 
 
 def test_other_settings_and_other_clips_are_not_mixed_in(model, clips, out, tmp_path):
@@ -248,7 +241,7 @@ def test_a_folder_with_foreign_files_is_left_alone(model, clips, out, name):
 
 
 def test_two_runs_cannot_share_a_folder(model, clips, out):
-    with store.open_store(out, {"model": "other"}), pytest.raises(InputError, match="Another process"):
+    with store.open_store(out, {"rows": "clips"}, model), pytest.raises(InputError, match="Another process"):
         preprocess("model", clips, out)
 
 
