@@ -1,6 +1,5 @@
 """What devices can do: those at hand, or those that a name such as `h100-8` stands for."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +16,7 @@ from jaxvideo.process import gpu_memory_fraction, has_nvidia_gpu, has_tpu
 GIB = 2**30
 _GPUS_IN_A_HOST = 8
 _MOST_DEVICES = 2**16
+_LEAST_GIB, _MOST_GIB = 2, 4096
 
 
 class Chip(NamedTuple):
@@ -24,7 +24,7 @@ class Chip(NamedTuple):
     """The start of JAX's `device_kind`."""
     gib: float
     tflops: float
-    """Dense bfloat16."""
+    """Dense bfloat16 with float32 sums; float32 for a chip that has no bfloat16."""
     link: float
     """GB/s that it sends within a GPU host or a TPU slice."""
     network: float
@@ -33,18 +33,32 @@ class Chip(NamedTuple):
     """Google's names for some TPUs count cores, not chips."""
     devices: int = 1
     """As JAX sees it."""
+    compute_capability: float = 0
+    """Of an NVIDIA GPU."""
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return not 0 < self.compute_capability < 8
 
 
 # The first kind that matches a device wins.
 CHIPS = {
-    "h100-pcie": Chip("NVIDIA H100 PCIe", 79.6, 756, 64, 12.5),
-    "h100-nvl": Chip("NVIDIA H100 NVL", 93.5, 835, 64, 12.5),
-    "h100": Chip("NVIDIA H100", 79.6, 989, 450, 50),
-    "h200-nvl": Chip("NVIDIA H200 NVL", 140.4, 835, 64, 12.5),
-    "h200": Chip("NVIDIA H200", 140.4, 989, 450, 50),
-    "a100": Chip("NVIDIA A100", 80, 312, 300, 25),
-    "a100-40gb": Chip("NVIDIA A100-SXM4-40GB", 40, 312, 300, 25),
-    "l4": Chip("NVIDIA L4", 22.5, 121, 32, 1.5),
+    "b200": Chip("NVIDIA B200", 179, 2250, 900, 50, compute_capability=10),
+    "h100-pcie": Chip("NVIDIA H100 PCIe", 79.6, 756, 64, 12.5, compute_capability=9),
+    "h100-nvl": Chip("NVIDIA H100 NVL", 93.5, 835, 64, 12.5, compute_capability=9),
+    "h100": Chip("NVIDIA H100", 79.6, 989, 450, 50, compute_capability=9),
+    "h200-nvl": Chip("NVIDIA H200 NVL", 140.4, 835, 64, 12.5, compute_capability=9),
+    "h200": Chip("NVIDIA H200", 140.4, 989, 450, 50, compute_capability=9),
+    "gh200": Chip("NVIDIA GH200", 95.6, 989, 450, 50, compute_capability=9),
+    "a100": Chip("NVIDIA A100", 80, 312, 300, 25, compute_capability=8),
+    "a100-40gb": Chip("NVIDIA A100-SXM4-40GB", 40, 312, 300, 25, compute_capability=8),
+    "l40s": Chip("NVIDIA L40S", 45, 362, 32, 12.5, compute_capability=8.9),
+    "l4": Chip("NVIDIA L4", 22.5, 121, 32, 1.5, compute_capability=8.9),
+    "t4": Chip("Tesla T4", 15, 8.1, 16, 1.5, compute_capability=7.5),
+    "rtxpro6000": Chip("NVIDIA RTX PRO 6000", 95.6, 504, 64, 12.5, compute_capability=12),
+    "rtx5090": Chip("NVIDIA GeForce RTX 5090", 31.8, 209.5, 64, 1.5, compute_capability=12),
+    "rtx4090": Chip("NVIDIA GeForce RTX 4090", 24, 165, 32, 1.5, compute_capability=8.9),
+    "rtx3090": Chip("NVIDIA GeForce RTX 3090", 24, 71, 32, 1.5, compute_capability=8.6),
     "v4": Chip("TPU v4", 32, 275, 300, 6.25, cores=2),
     "v5e": Chip("TPU v5 lite", 16, 197, 200, 3.125),
     "v5p": Chip("TPU v5", 95, 459, 600, 6.25, cores=2),
@@ -79,11 +93,20 @@ class Machine:
         return cls(first.platform, first.device_kind, len(devices), island, device_memory_bytes(), devices)
 
     @classmethod
-    def named(cls, name: str) -> "Machine":
-        """`h100-8` is 8 GPUs. TPUs go by Google's names, so `v5p-64` is 32 chips; `2xv5p-64` is two such slices."""
+    def named(cls, name: str, memory_gib: float | None = None) -> "Machine":
+        """`h100-8` is 8 GPUs. TPUs go by Google's names, so `v5p-64` is 32 chips; `2xv5p-64` is two such slices.
+
+        `memory_gib` is all of each chip's memory, for a card that has another amount than its namesake.
+        """
         parts = re.fullmatch(r"(?:([1-9]\d{0,5})x(?=[a-z7]))?(.+?)(?:-([1-9]\d{0,5}))?", name.lower())
         if not parts or not (chip := CHIPS.get(_GOOGLE_NAMES.get(parts[2], parts[2]))):
             raise InputError(f"There is no hardware '{name}'. Give a chip and a count, as h100-8: {', '.join(CHIPS)}.")
+        if memory_gib is not None:
+            if not _LEAST_GIB <= memory_gib <= _MOST_GIB:
+                raise InputError(
+                    f"--memory-gib is {memory_gib}. Give a chip's memory, from {_LEAST_GIB} to {_MOST_GIB}."
+                )
+            chip = chip._replace(gib=memory_gib)
         islands, number = int(parts[1] or 1), int(parts[3] or chip.cores)
         if number % chip.cores:
             raise InputError(f"The number in '{name}' counts cores, of which a chip has two. Use an even one.")
@@ -98,7 +121,7 @@ class Machine:
 
     @property
     def chip(self) -> Chip | None:
-        return _chip_of(self.kind)
+        return chip_of(self.kind)
 
     @property
     def slices(self) -> int:
@@ -112,8 +135,9 @@ class Machine:
         return replace(self, count=count, island=island, devices=())
 
     def compute_dtype(self, name: str) -> np.dtype:
-        """Every chip that has a name multiplies bfloat16."""
-        return compute_dtype("bfloat16" if name == "auto" and self.chip else name)
+        if name == "auto" and self.chip:
+            name = "bfloat16" if self.chip.has_bfloat16 else "float32"
+        return compute_dtype(name)
 
 
 def compute_dtype(name: str = "auto") -> np.dtype:
@@ -129,10 +153,7 @@ def compute_dtype(name: str = "auto") -> np.dtype:
 
 def unusable_accelerator() -> str | None:
     """What to do, if this machine has a GPU or a TPU, JAX has taken the CPU, and nobody asked for that."""
-    asked_for_cpu = (jax.config.values["jax_platforms"] or "").startswith("cpu") or os.getenv(
-        "JAX_PLATFORM_NAME"
-    ) == "cpu"
-    if asked_for_cpu or jax.default_backend() != "cpu":
+    if _asked_for_cpu() or jax.default_backend() != "cpu":
         return None
     if has_nvidia_gpu():
         return (
@@ -153,10 +174,15 @@ def device_memory_bytes() -> int:
 
 def peak_flops() -> float | None:
     """One device's bfloat16 peak, where it is known."""
-    chip = _chip_of(jax.local_devices()[0].device_kind)
+    chip = chip_of(jax.local_devices()[0].device_kind)
     return chip.tflops * 1e12 / chip.devices if chip else None
 
 
-def _chip_of(kind: str) -> Chip | None:
+def _asked_for_cpu() -> bool:
+    settings = jax.config.values
+    return (settings["jax_platforms"] or "").startswith("cpu") or settings["jax_platform_name"] == "cpu"
+
+
+def chip_of(kind: str) -> Chip | None:
     """No digit may follow the match: an L40 is not an L4."""
     return next((chip for chip in CHIPS.values() if re.match(rf"{chip.kind}(?!\d)", kind)), None)

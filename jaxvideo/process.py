@@ -61,16 +61,20 @@ def has_tpu() -> bool:
     )
 
 
+def cache_root() -> Path:
+    """This user's folder for all that jaxvideo can make again."""
+    return Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache", "jaxvideo")
+
+
 def keep_compilations() -> None:
     """Turn the compilation cache on. It is for a single host: joined ones that share a warm cache can hang."""
     import jax
-    import platformdirs
     from jax.experimental.compilation_cache import compilation_cache
 
     settings = jax.config.values
     if settings["jax_compilation_cache_dir"] is not None or not settings["jax_enable_compilation_cache"]:
         return
-    folder = platformdirs.user_cache_path("jaxvideo") / "compiled"
+    folder = cache_root() / "compiled"
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # JAX runs what it finds here, so nobody else may write to it.

@@ -157,7 +157,7 @@ class Workload:
             padded = (self.head_padding(name, layout.sequence) - 1) * (frozen + learning * (3 + attention_again))
             extra = attention * (learning * attention_again + padded) + rest * learning * rest_again
             flops += self.training.global_batch_size * extra
-        slowdown = _FLOAT32_SLOWDOWN if self.objective.dtype.itemsize == 4 else 1
+        slowdown = _FLOAT32_SLOWDOWN if self.objective.dtype.itemsize == 4 and chip.has_bfloat16 else 1
 
         def per_gigabyte(span: int, stride: int = 1) -> float:
             """Over every `stride`th of `span` neighbours. Those that share an island pool their ways out of it."""

@@ -43,8 +43,9 @@ def _candidates(work: Workload, machine: Machine) -> Iterator[Layout]:
     training, tokens = work.training, work.patterns["student"].tokens
     for data, fsdp, sequence in _meshes(training, machine):
         per_group = training.global_batch_size // (data * fsdp)
-        most_rows = training.data.train_batch_size or min(
-            per_group // training.loop.gradient_accumulation_steps, _TOKENS_THAT_FILL_A_DEVICE * sequence // tokens
+        most_rows = min(
+            per_group // training.loop.gradient_accumulation_steps,
+            training.data.train_batch_size or _TOKENS_THAT_FILL_A_DEVICE * sequence // tokens,
         )
         for rows in _divisors(per_group):
             if rows <= max(1, most_rows):
