@@ -12,13 +12,15 @@ import jax
 import numpy as np
 
 from jaxvideo import process
-from jaxvideo.attention import check_kernels
+from jaxvideo.attention import check_kernels, kernel_table
 from jaxvideo.demo import world
 from jaxvideo.diffusion.streams import Latents, Streams
-from jaxvideo.hardware import compute_dtype, device_memory_bytes
+from jaxvideo.hardware import compute_dtype, device_memory_bytes, unusable_accelerator
 from jaxvideo.inference.pipeline import Pipeline
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.train.flow_loss import flow_loss
+
+FAILED = "FAILED"
 
 _PACKAGES = ("jaxvideo", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain")
 _LARGEST_SIDE = 256
@@ -37,10 +39,29 @@ def check_installation() -> Iterator[Finding]:
     process.configure()
     versions = (f"{package} {importlib.metadata.version(package)}" for package in _PACKAGES)
     yield Finding(f"Python {platform.python_version()}, {', '.join(versions)}")
+    if jax.default_backend() != "cpu":
+        yield Finding(" ".join(jax.devices()[0].client.platform_version.split()))
     for kind, count in Counter(device.device_kind for device in jax.devices()).items():
         yield Finding(f"{count} x {kind}, {device_memory_bytes() / 2**30:.0f} GiB each, computing in {compute_dtype()}")
+    if problem := unusable_accelerator():
+        yield Finding(problem, False)
     for check in check_kernels():
         yield Finding(f"{check.name} attention, {check.backend}: {check.detail}", check.ok)
+
+
+def kernel_report() -> Iterator[str]:
+    """The lines of a Markdown table that checks and times this device's attention kernels."""
+    tokens, heads = (4096, 4) if jax.default_backend() == "cpu" else (40_960, 16)
+    yield f"{tokens:,} tokens, {heads} heads of 128, {compute_dtype()}, sparsity 0.9\n"
+    yield "| Pattern | Backend | Forward, ms | Both passes, ms | TFLOP/s | Check |"
+    yield "|---|---|---|---|---|---|"
+    for row in kernel_table(tokens, heads, 128, compute_dtype(), 0.9):
+        if "failed" in row:
+            cells = ["", "", "", f"{FAILED}: {row['failed'].replace('|', '/')}"]
+        else:
+            cells = [f"{1e3 * row[key]:.2f}" for key in ("forward_seconds", "seconds")]
+            cells += [f"{row['tflops']:.3g}", row["check"]]
+        yield f"| {' | '.join([row['pattern'], row['backend'], *cells])} |"
 
 
 def check_model(pipeline: Pipeline) -> Iterator[Finding]:

@@ -14,7 +14,8 @@ from jaxtyping import Array, Float
 
 from jaxvideo.attention import parallel
 from jaxvideo.attention.arrays import pad_to_multiple
-from jaxvideo.attention.backends import kernel_for
+from jaxvideo.attention.calls import Call
+from jaxvideo.attention.choice import attention
 from jaxvideo.attention.patterns import Pattern
 from jaxvideo.sharding import BATCH_AXES, axis_size, constrain
 
@@ -105,6 +106,11 @@ class CausalPattern(Pattern):
     def keys_per_query(self) -> float:
         return sum(len(own) * len(seen) for own, seen in self._sights()) * self.tokens / self.grid[0] ** 2
 
+    def call(self, rows: int, heads: int, head_size: int, dtype: DTypeLike) -> Call:
+        own, seen = max(self._sights(), key=lambda sight: len(sight[0]) * len(sight[1]))
+        size = self.tokens // self.grid[0]
+        return super().call(rows, heads, head_size, dtype)._replace(queries=len(own) * size, keys=len(seen) * size)
+
     def with_clean_clip(self) -> "CausalPattern":
         return dataclasses.replace(self, grid=(2 * self.grid[0], *self.grid[1:]), beside_clean=True)
 
@@ -117,7 +123,7 @@ class CausalPattern(Pattern):
             return jnp.concatenate([x[:, run[0] * size : (run[-1] + 1) * size] for run in runs], axis=1)
 
         calls = [(take(q, own), take(k, seen), take(v, seen)) for own, seen in self._sights()]
-        return jnp.concatenate([kernel_for(self.backend, None, *call)(*call) for call in calls], axis=1)
+        return jnp.concatenate([attention(self.backend, *call) for call in calls], axis=1)
 
     @property
     def _frames(self) -> int:
@@ -145,7 +151,7 @@ def block_attention(
     values = jnp.concatenate([v, past_values], axis=1)
 
     def local(q: Array, k: Array, v: Array, key_count: Array) -> Array:
-        return kernel_for("auto", None, q, k, v)(q, k, v, key_count=key_count)
+        return attention("auto", q, k, v, jnp.full(len(q), key_count, jnp.int32))
 
     attend = parallel.per_device(local, batch, ["heads", "heads", "heads", "whole"], result="heads")
     attended = attend(rotate(q, 0), keys, values, (frames + view.count) * size)

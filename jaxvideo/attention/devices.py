@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxvideo.hardware import chip_of
+
 
 class Target(NamedTuple):
     platform: str
@@ -17,10 +19,12 @@ class Target(NamedTuple):
         return next((device for device in devices if device.device_kind == self.kind), None)
 
     @property
-    def is_hopper(self) -> bool:
+    def compute_capability(self) -> float:
+        """Of an NVIDIA GPU; 0 for any other device."""
         if device := self.attached:
-            return getattr(device, "compute_capability", None) == "9.0"
-        return re.search(r"\bG?H\d{2,3}\b", self.kind) is not None
+            number = re.fullmatch(r"\d+\.\d+", getattr(device, "compute_capability", ""))  # AMD's is a name
+            return float(number[0]) if number else 0
+        return chip.compute_capability if (chip := chip_of(self.kind)) else 0
 
 
 def current_target() -> Target:

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from jaxvideo.attention import parallel
 from jaxvideo.attention.arrays import pad_to_multiple
-from jaxvideo.attention.backends import kernel_for
 from jaxvideo.attention.causal import CausalPattern
+from jaxvideo.attention.choice import attention
 from jaxvideo.attention.patterns import Pattern, SparsePattern, sparse_pattern
 from jaxvideo.attention.sparse import sparse_branches
 from jaxvideo.errors import InputError
@@ -51,7 +51,7 @@ def cross_attention(q: Queries, k: Keys, v: Keys, *, last_key_repeats: int = 1) 
     """Attention from sharded tokens to a short context, whose last key stands for `last_key_repeats` equal ones."""
 
     def local(q: Array, k: Array, v: Array) -> Array:
-        return kernel_for("auto", None, q, k, v)(q, k, v, last_key_repeats)
+        return attention("auto", q, k, v, last_key_repeats=last_key_repeats)
 
     padded = pad_to_multiple(q, 1, axis_size("sequence"))
     return parallel.per_device(local, len(q), ["tokens", "batch", "batch"])(padded, k, v)[:, : q.shape[1]]
@@ -59,7 +59,7 @@ def cross_attention(q: Queries, k: Keys, v: Keys, *, last_key_repeats: int = 1) 
 
 def dense_attention(q: Queries, k: Keys, v: Keys, backend: str = "auto") -> Queries:
     """Softmax attention on one device, for any head size and dtype."""
-    return kernel_for(backend, None, q, k, v)(q, k, v)
+    return attention(backend, q, k, v)
 
 
 def video_sparse_attention(

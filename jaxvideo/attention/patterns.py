@@ -14,7 +14,8 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxvideo.attention.arrays import pad_to_multiple
-from jaxvideo.attention.backends import Job, choose, require_known
+from jaxvideo.attention.backends import require_known
+from jaxvideo.attention.calls import Call, Tiles
 from jaxvideo.attention.tiling import Box, Tiling
 from jaxvideo.errors import InputError
 from jaxvideo.sharding import axis_size
@@ -43,6 +44,11 @@ class Pattern(abc.ABC):
     @abc.abstractmethod
     def keys_per_query(self) -> float:
         """Real keys that a query sees on average, for counting FLOPs outside `jit`."""
+
+    def call(self, rows: int, heads: int, head_size: int, dtype: DTypeLike) -> Call:
+        """The largest call that a device of the current mesh makes in training, with `rows` samples on it."""
+        own_heads = math.ceil(heads / axis_size("sequence"))
+        return Call(rows, self.tokens, self.tokens, own_heads, head_size, str(jnp.dtype(dtype)))
 
     def arrange(self, x: Array) -> Array:
         """[B, tokens, ...] from raster order to this pattern's, with zeros added to split evenly over `sequence`."""
@@ -88,6 +94,10 @@ class SparsePattern(Pattern):
     def keys_per_query(self) -> float:
         return int(self.kept) * self.tokens / self.tiling.count
 
+    def call(self, rows: int, heads: int, head_size: int, dtype: DTypeLike) -> Call:
+        slots, tiles = self.tiling.count * self.tiling.volume, Tiles(self.tiling.volume, self.capacity)
+        return super().call(rows, heads, head_size, dtype)._replace(queries=slots, keys=slots, tiles=tiles)
+
     def arrange(self, x: Array) -> Array:
         return super().arrange(self.tiling.pack(x))
 
@@ -97,7 +107,7 @@ class SparsePattern(Pattern):
 
 def dense_pattern(grid: Sequence[int], backend: str = "auto") -> DensePattern:
     """Every token sees every token."""
-    require_known(backend, sparse=False)
+    require_known(backend, "dense")
     return DensePattern(_box("grid", grid), backend)
 
 
@@ -110,20 +120,13 @@ def sparse_pattern(
     backend: str = "auto",
 ) -> SparsePattern:
     """Video sparse attention. Give `final_sparsity` on a rising ramp, which then compiles at most four times."""
-    require_known(backend, sparse=True)
+    require_known(backend, "sparse")
     tiling = Tiling(_box("grid", grid), _box("tile", tile))
     kept = capacity = _kept_tiles(sparsity, tiling.count)
     if final_sparsity is not None:
         ladder = np.geomspace(_kept_tiles(final_sparsity, tiling.count), tiling.count, _RUNGS)
         capacity = min(round(rung) for rung in ladder.tolist() if round(rung) >= kept)
     return SparsePattern(tiling.grid, backend, tiling.tile, capacity, np.int32(kept))
-
-
-def describe_backend(pattern: Pattern, head_dim: int, dtype: DTypeLike) -> str:
-    """The kernel that `pattern` gets on the current mesh, for a start-up summary."""
-    volume = pattern.tiling.volume if isinstance(pattern, SparsePattern) else None
-    backend, reason = choose(pattern.backend, Job(head_dim, jnp.dtype(dtype), volume))
-    return backend.name + (f" (no faster kernel: {reason})" if reason else "")
 
 
 def _kept_tiles(sparsity: float, count: int) -> int:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxvideo.attention.arrays import contract
-from jaxvideo.attention.backends import kernel_for
-from jaxvideo.attention.kernels import Selection, attend
+from jaxvideo.attention.choice import attention
+from jaxvideo.attention.kernels import Selection
 from jaxvideo.attention.remat import saved
 from jaxvideo.attention.tiling import Tiling
 
@@ -22,9 +22,8 @@ def sparse_branches(
     coarse = contract("bhij,bhjd->bihd", jax.nn.softmax(scores).astype(v.dtype), v_mean)
 
     _, best = jax.lax.top_k(jax.lax.stop_gradient(scores), capacity)
-    selection = Selection(saved(best), jnp.asarray(kept, jnp.int32), jnp.asarray(tiling.sizes))
-    kernel = kernel_for(backend, tiling.volume, q, k, v, selection)
-    return tiling.from_slots(attend(kernel, q, k, v, selection)), coarse.astype(v.dtype)
+    fine = attention(backend, q, k, v, Selection.of(saved(best), kept, tiling.sizes))
+    return tiling.from_slots(fine), coarse.astype(v.dtype)
 
 
 def _tile_means(x: Array, tiling: Tiling) -> Array:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from jaxvideo.attention import describe_backend
+from jaxvideo.attention import describe_backend, kernel_policy
 from jaxvideo.hardware import GIB
 from jaxvideo.models.tensors import count_parameters
 from jaxvideo.train import advice
@@ -21,8 +21,10 @@ class Summary:
         self._program = program
         work, layout, machine = program.work, program.layout, program.machine
         pattern, per_chip = work.patterns["student"], machine.chip.devices if machine.chip else 1
-        with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh):
-            backend = describe_backend(pattern, program.family.network.head_dim, program.dtype)
+        network, training = program.family.network, program.config.training
+        rows = training.global_batch_size // (layout.data * layout.fsdp * layout.microbatches)
+        with jax.sharding.use_abstract_mesh(program.mesh.abstract_mesh), kernel_policy(training.attention_kernel):
+            backend = describe_backend(pattern, network.head_dim, program.dtype, rows=rows, heads=network.heads)
 
         def in_gib(parts: Any) -> dict[str, float]:
             return {name: round(per_chip * size / GIB, 2) for name, size in parts._asdict().items()}

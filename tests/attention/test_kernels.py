@@ -3,12 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxvideo.attention.kernels import Selection, attend, cudnn, tpu, xla
+from jaxvideo.attention.kernels import Selection, attend, cudnn, tpu, triton, xla
 from jaxvideo.attention.kernels.tpu.sparse import Memory
 from jaxvideo.attention.kernels.xla import chunks
 from tests.attention.helpers import assert_close, masked_attention, normal, with_gradients
@@ -38,6 +37,7 @@ def small_chunks(monkeypatch):
 @pytest.fixture(
     params=[
         pytest.param((lambda: xla.SPARSE, "float32"), id="xla"),
+        pytest.param((lambda: triton.sparse_kernel(interpret=True), "bfloat16"), id="triton"),
         pytest.param((hopper_kernel, "bfloat16"), id="hopper", marks=interpreted),
         pytest.param((lambda: tpu_kernel(64 * MIB), "bfloat16"), id="tpu", marks=interpreted),
     ]
@@ -47,20 +47,28 @@ def sparse(request, small_chunks):
     return make(), dtype
 
 
-def compare_sparse(kernel, dtype, indices, kept, sizes, *, head_size=128, volume=TILE, edit=None, slack=1):
-    """Empty slots hold noise rather than zeros, so that a missed mask shows."""
-    batch, heads, tiles, _ = indices.shape
-    is_real = (np.arange(volume) < np.array(sizes)[:, None]).ravel()
-    arrays = normal(4, batch, tiles * volume, heads, head_size)
-    arrays[-1][:, ~is_real] = 0
-    arrays = [x.astype(dtype) for x in (edit(*arrays) if edit else arrays)]
-    picked = np.eye(tiles, dtype=bool)[indices[..., :kept]].any(-2)
-    wanted = masked_attention(*arrays, picked.repeat(volume, 2).repeat(volume, 3) & is_real)
+def compare_sparse(
+    kernel, dtype, indices, kept, sizes, queries=None, *, head_size=128, volume=TILE, edit=None, slack=1
+):
+    """Empty slots hold noise rather than zeros, so that a missed mask shows. `queries` are their tiles' sizes."""
+    batch, heads, _, capacity = indices.shape
+    real_queries, real_keys = (
+        np.broadcast_to(np.arange(volume) < np.array(x)[..., None], (batch, np.shape(x)[-1], volume)).reshape(batch, -1)
+        for x in (sizes if queries is None else queries, sizes)
+    )
+    q, d_out = normal(2, *real_queries.shape, heads, head_size)
+    k, v = normal(2, *real_keys.shape, heads, head_size, seed=1)
+    d_out[~real_queries] = 0
+    arrays = [x.astype(dtype) for x in (edit(q, k, v, d_out) if edit else (q, k, v, d_out))]
+    is_kept = np.arange(capacity) < np.array(kept)[..., None]
+    picked = (np.eye(np.shape(sizes)[-1], dtype=bool)[indices] & is_kept[..., None]).any(-2)
+    visible = picked.repeat(volume, 2).repeat(volume, 3) & real_keys[:, None, None]
+    wanted = masked_attention(*arrays, visible | ~real_queries[:, None, :, None])
 
-    selection = Selection(*(jnp.asarray(x, jnp.int32) for x in (indices, kept, sizes)))
+    selection = Selection.of(indices, kept, sizes, queries)
     found = with_gradients(functools.partial(attend, kernel, keys=selection))(*arrays)
     assert all(x.dtype == dtype for x in found) and np.isfinite(found[0]).all()
-    assert_close([found[0][:, is_real], *found[1:]], [wanted[0][:, is_real], *wanted[1:]], TOLERANCE[dtype] * slack)
+    assert_close([found[0][real_queries], *found[1:]], [wanted[0][real_queries], *wanted[1:]], TOLERANCE[dtype] * slack)
     return found
 
 
@@ -79,6 +87,20 @@ def test_each_row_and_head_has_its_own_picks(sparse):
 
 def test_only_kept_picks_count(sparse):
     compare_sparse(*sparse, random_picks(1, 1, 4, 4), 3, [64, 3, 64, 31])
+
+
+@pytest.mark.parametrize("volume", [64, 128])
+def test_samples_have_their_own_sizes_rows_their_own_counts_and_queries_their_own_tiles(sparse, volume):
+    """The second sample begins with an empty key tile, and ends with an empty query tile that sees only that one."""
+    indices = np.array([[[[1, 0], [0, 1], [1, 0]]], [[[0, 1], [1, 0], [0, 1]]]])
+    kept = np.array([[[2, 1, 1]], [[2, 1, 1]]])
+    compare_sparse(*sparse, indices, kept, [[volume, 9], [0, 40]], [[volume, 30, 7], [5, volume, 0]], volume=volume)
+
+
+def test_triton_with_small_heads():
+    for head_size in (32, 64):
+        kernel = triton.sparse_kernel(interpret=True)
+        compare_sparse(kernel, "bfloat16", random_picks(1, 2, 2, 2), 2, [64, 9], head_size=head_size)
 
 
 @pytest.mark.parametrize(("volume", "sizes"), [(128, [128, 65, 20, 64]), (256, [256, 150, 40])])
@@ -162,17 +184,19 @@ def test_tpu_refuses_what_does_not_fit(memory, message):
     ],
 )
 @pytest.mark.parametrize(
-    ("queries", "keys", "repeats", "count"), [(203, 301, 1, None), (77, 9, 120, None), (40, 256, 1, 37)]
+    ("queries", "keys", "repeats", "counts"), [(203, 301, 1, None), (77, 9, 120, None), (40, 256, 1, [37, 200])]
 )
-def test_dense(small_chunks, monkeypatch, kernel, dtype, queries, keys, repeats, count):
+def test_dense(small_chunks, monkeypatch, kernel, dtype, queries, keys, repeats, counts):
     bundled = jax.nn.dot_product_attention  # its XLA form stands in for cuDNN, which needs a GPU
     monkeypatch.setattr(jax.nn, "dot_product_attention", lambda *x, implementation, **options: bundled(*x, **options))
     q, d_out = normal(2, 2, queries, 3, 128, dtype=dtype)
     k, v = normal(2, 2, keys, 3, 128, dtype=dtype, seed=1)
-    written_out = np.minimum(np.arange(count or keys + repeats - 1), keys - 1)
-    out, dq, *dk_dv = masked_attention(q, k[:, written_out], v[:, written_out], d_out)
+    written_out = np.minimum(np.arange(keys + repeats - 1), keys - 1)
+    counts = counts and np.array(counts, np.int32)
+    visible = True if counts is None else written_out < counts[:, None, None, None]
+    out, dq, *dk_dv = masked_attention(q, k[:, written_out], v[:, written_out], d_out, visible)
     copies = np.eye(keys)[written_out]
     wanted = [out, dq, *(np.einsum("bchd,ck->bkhd", x, copies) for x in dk_dv)]
 
-    found = with_gradients(functools.partial(kernel, last_key_repeats=repeats, key_count=count))(q, k, v, d_out)
+    found = with_gradients(functools.partial(kernel, last_key_repeats=repeats, key_counts=counts))(q, k, v, d_out)
     assert_close(found, wanted, TOLERANCE[dtype])

@@ -115,7 +115,7 @@ def test_dense_attention_with_one_wide_head(dtype, tolerance):
         ({"tile": 64}, "tile must be three positive integers"),
         ({"sparsity": 80}, "from 0 to 1"),
         ({"sparsity": float("nan")}, "from 0 to 1"),
-        ({"backend": "triton"}, "auto, xla, hopper, tpu"),
+        ({"backend": "cudnn"}, "auto, hopper, .*triton, tpu, xla"),
         ({"backend": "hopper"}, "needs a GPU"),
         ({"q": np.zeros((8, 2, 4), np.float32)}, "q has shape"),
         ({"q": np.zeros((1, 8, 2, 4), np.int32)}, "q has dtype int32"),

@@ -73,6 +73,7 @@ def test_remat_repeats_neither_attention_nor_selection(sparse, mesh):
     [
         (H100, False, "__cudnn$fmha", 2),
         (H100, True, "mosaic_gpu", 3),
+        ("NVIDIA A100-SXM4-80GB", True, "__gpu$xla.gpu.triton", 3),
         (TPU_V6E, False, "tpu_custom_call", 3),
         (TPU_V6E, True, "tpu_custom_call", 2),
         ("TPU v5p", True, "tpu_custom_call", 2),
@@ -86,7 +87,7 @@ def test_accelerators_lower_their_own_kernels_once_under_remat(
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 92300)  # lowering needs no library
     with absent_mesh(kind, mesh):
         traced = trace_training(pattern_for(grid, sparse), tokens_of(grid, heads, 128, "bfloat16"), SAVE_ATTENTION)
-        text = traced.lower(lowering_platforms=("cuda" if kind == H100 else "tpu",)).as_text()
+        text = traced.lower(lowering_platforms=("tpu" if "TPU" in kind else "cuda",)).as_text()
     assert len(re.findall(rf'custom_call @"?{re.escape(call)}', text)) == calls
 
 

@@ -109,9 +109,27 @@ def test_the_command_plans_a_folder_that_has_configs_and_no_weights(tmp_path, ca
     assert json.loads(capsys.readouterr().out) == facts("tiny-wan/vsa", "v6e-4")
 
 
-def test_python_311_is_told_what_the_hopper_kernel_needs():
-    assert ("Python 3.12" in facts("wan2.1-1.3b/vsa", "h100-8")["attention"]) == (jax.__version_info__ < (0, 11, 2))
-    assert "Python" not in facts("wan2.1-1.3b/vsa", "a100-8")["attention"]
+@pytest.mark.parametrize("chip", ["a100", "l4", "l40s", "rtx3090", "rtx4090", "rtx5090", "rtxpro6000", "b200", "h100"])
+def test_every_gpu_from_ampere_on_has_a_sparse_kernel(chip):
+    has_hopper = chip == "h100" and jax.__version_info__ >= (0, 11, 2)
+    assert facts("wan2.1-1.3b/vsa", f"{chip}-8")["attention"] == f"sparse, {'hopper' if has_hopper else 'triton'}"
+
+
+def test_a_t4_computes_in_float32_and_a_named_kernel_is_planned_for():
+    program = planned("wan2.1-1.3b/vsa", "t4-8")
+    assert program.dtype == "float32" and "needs an Ampere GPU" in program.summary()
+    assert facts("wan2.1-1.3b/vsa", "h100-8", {"training.attention_kernel": "xla"})["attention"] == "sparse, xla"
+
+
+def test_a_card_may_have_other_memory_than_its_namesake(capsys):
+    def usable(*options):
+        execute(["plan", "--config=wan2.1-1.3b/lora", "--hardware=rtx4090-1", "--json", *options])
+        return json.loads(capsys.readouterr().out)["usable_gib_per_chip"]
+
+    assert usable("--memory-gib=48") == pytest.approx(2 * usable(), abs=0.02)
+    for wrong in ("0", "nan", "1e9"):
+        with pytest.raises(InputError, match="--memory-gib"):
+            usable("--memory-gib", wrong)
 
 
 def test_small_tensors_count_whole_on_every_device():

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvideo.attention.kernels import Selection
+from jaxvideo.attention.kernels import Selection, base_two_scale
 from jaxvideo.attention.kernels.hopper import registers
 from jaxvideo.attention.kernels.hopper.registers import along, filled, transposed
-from jaxvideo.attention.kernels.hopper.schedule import ROWS, Visit, keys_of_queries, part_sizes, queries_of_keys
 from jaxvideo.attention.kernels.hopper.team import Stream, Team, buffer, buffers, launch, members_for, ring
+from jaxvideo.attention.kernels.schedule import ROWS, Visit, keys_of_queries, part_sizes, queries_of_keys
 
 
 def backward(
@@ -40,7 +40,7 @@ def backward(
     if dq_sums is not None:
         scratch.append(buffer(jax.ShapeDtypeStruct((*q.shape[:3], ROWS), q.dtype), 1))
     body, schedule = functools.partial(sparse_key_gradients, dq_sums), queries_of_keys(selection, volume, members)
-    sizes = part_sizes(selection.sizes, volume, ROWS)
+    sizes = part_sizes(selection.key_sizes, volume)
     dk, dv = launch(body, schedule, members, [k, v], scratch, interpret)(k, v, sizes, *queries)
     if dq_sums is not None:
         return (jax.freeze(dq_sums) * q.shape[-1] ** -0.5).astype(q.dtype), dk, dv
@@ -55,16 +55,16 @@ def sparse_query_gradient(team: Team, *refs: Any) -> None:
     keys, head_size = Stream(team, [k_ref, v_ref], key_scratch), k_ref.shape[-1]
 
     def work() -> None:
-        q_buffer, d_out_buffer, *statistics = team.load_own(query_refs, query_scratch)
-        # From registers, these two leave the shared memory's bandwidth to the keys and values.
-        q, d_out = (registers.load(ref, registers.MATRIX) for ref in (q_buffer, d_out_buffer))
+        q_buffer, d_out, *statistics = team.load_own(query_refs, query_scratch)
+        # From registers, q leaves shared memory's bandwidth to the keys and values. With d_out too, they would spill.
+        q = registers.load(q_buffer, registers.MATRIX)
         logsumexp, delta = (registers.load(ref, registers.PER_ROW) for ref in statistics)
 
         def step(number: Array, visit: Visit, dq: Array) -> Array:
             k, v = keys.wait(number)
             products, d_weights = registers.products((q, transposed(k)), (d_out, transposed(v)))
             products = registers.mask_empty_slots(products, 1, visit.size)
-            weights = jnp.exp2(products * registers.base_two_scale(head_size) - along(0, logsumexp, products))
+            weights = jnp.exp2(products * base_two_scale(head_size) - along(0, logsumexp, products))
             (dq,) = registers.add_products((dq, weights * (d_weights - along(0, delta, products)), k))
             keys.release(number)
             return dq
@@ -81,14 +81,14 @@ def sparse_key_gradients(dq_sums: Any, team: Team, k_ref: Any, v_ref: Any, sizes
 
     def work() -> None:
         k, v = team.load_own([k_ref, v_ref], key_scratch)
-        size = sizes[jnp.minimum(team.part, sizes.shape[0] - 1)]
+        size = sizes[team.sample, jnp.minimum(team.part, sizes.shape[1] - 1)]
 
         def step(number: Array, visit: Visit, sums: tuple[Array, Array]) -> tuple[Array, Array]:
             q, d_out, *statistics = queries.wait(number)
             products, d_weights = registers.products((k, transposed(q)), (v, transposed(d_out)))
             products = registers.mask_empty_slots(products, 0, size)
             logsumexp, delta = (along(1, registers.load(ref, registers.PER_COLUMN), products) for ref in statistics)
-            weights = jnp.exp2(products * registers.base_two_scale(head_size) - logsumexp)
+            weights = jnp.exp2(products * base_two_scale(head_size) - logsumexp)
             d_logits = (weights * (d_weights - delta)).astype(q.dtype)
             if dq_sums is not None:
                 staging[0][0] = d_logits

@@ -10,11 +10,11 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvideo.attention.kernels import Selection
+from jaxvideo.attention.kernels import NO_PEAK, Selection, base_two_scale
 from jaxvideo.attention.kernels.hopper import registers
 from jaxvideo.attention.kernels.hopper.registers import along, filled, transposed
-from jaxvideo.attention.kernels.hopper.schedule import ROWS, Visit, keys_of_queries
 from jaxvideo.attention.kernels.hopper.team import Stream, Team, buffer, buffers, launch, members_for, ring
+from jaxvideo.attention.kernels.schedule import ROWS, Visit, keys_of_queries
 
 _WIDEST_STEP = 128
 
@@ -42,7 +42,7 @@ def sparse_forward(overlap: bool, team: Team, *refs: Any) -> None:
         (q_buffer,) = team.load_own([q_ref], q_scratch)
         # From registers, q leaves shared memory's bandwidth to the keys, where there are registers to spare.
         q = registers.load(q_buffer, registers.MATRIX) if team.members > 1 and not overlap else q_buffer
-        start = filled(q.shape, 0), _Softmax(filled((ROWS,), 1), filled((ROWS,), -math.inf))
+        start = filled(q.shape, 0), _Softmax(filled((ROWS,), 1), filled((ROWS,), NO_PEAK))
         weighted, (total, peak) = (_overlapped if overlap else _in_turn)(team, q, keys, values, start)
         out, logsumexp = weighted * along(0, 1 / total, weighted), peak + jnp.log(total) * math.log2(math.e)
         team.store_own((out, q_buffer, out_ref), (logsumexp, logsumexp_buffers.at[team.member], logsumexp_ref))
@@ -58,7 +58,7 @@ class _Softmax(NamedTuple):
 
     def extended(self, products: Array, size: Array, head_size: int) -> tuple["_Softmax", Array, Array]:
         """With more keys; their weights; and the factor by which the earlier weights shrink."""
-        products, scale = registers.mask_empty_slots(products, 1, size), registers.base_two_scale(head_size)
+        products, scale = registers.mask_empty_slots(products, 1, size), base_two_scale(head_size)
         peak = jnp.maximum(self.peak, products.max(1) * scale)
         weights, decay = jnp.exp2(products * scale - along(0, peak, products)), jnp.exp2(self.peak - peak)
         return _Softmax(self.total * decay + weights.sum(1), peak), weights, decay

@@ -1,6 +1,5 @@
 """Values in a warpgroup's registers: their layouts, and the matmuls that make them."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,8 +61,3 @@ def mask_empty_slots(logits: Array, key_axis: int, size: Array) -> Array:
         return jnp.where(slot < size, logits, -jnp.inf)
 
     return jax.lax.cond(size < logits.shape[key_axis], mask, lambda logits: logits, logits)
-
-
-def base_two_scale(head_size: int) -> float:
-    """Turns q.k into a logit for `exp2`."""
-    return math.log2(math.e) / math.sqrt(head_size)

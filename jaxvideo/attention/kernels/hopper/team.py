@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxvideo.attention.kernels.hopper.schedule import ROWS, Schedule, Visit
+from jaxvideo.attention.kernels.schedule import ROWS, Schedule, Visit
 
 # The last axis varies fastest, so the blocks that run together read one head and find it in L2.
 _GRID = ("batch", "head", "block")
@@ -72,7 +72,7 @@ class Team:
         self._visits, self.members = visits, members
         self.count = counts[self._place]
         self.member: Any = jax.lax.axis_index(_MEMBER) if members > 1 else 0
-        self.part = self._place[2] * members + self.member
+        self.sample, self.part = self._place[0], self._place[2] * members + self.member
 
     def visit(self, step: Array | int) -> Visit:
         return Visit.unpacked(self._visits[(*self._place, step)])

@@ -16,7 +16,7 @@ _LARGEST_COMPUTE_BLOCK = 512
 
 
 def dense_attention(
-    q: Array, k: Array, v: Array, last_key_repeats: int = 1, key_count: Array | None = None, *, interpret: bool = False
+    q: Array, k: Array, v: Array, last_key_repeats: int = 1, key_counts: Array | None = None, *, interpret: bool = False
 ) -> Array:
     k, v = (repeat_last_token(x, last_key_repeats) for x in (k, v))  # splash takes no bias
     (_, queries, heads, head_size), keys = q.shape, k.shape[1]
@@ -26,9 +26,9 @@ def dense_attention(
     k, v = (pad_to_multiple(x, 1, key_block).swapaxes(1, 2) for x in (k, v))
 
     segments = None
-    if keys % key_block or key_count is not None:
-        is_padding = jnp.arange(k.shape[2]) >= (keys if key_count is None else key_count)
-        segments = splash.SegmentIds(jnp.zeros(q.shape[2], jnp.int32), is_padding.astype(jnp.int32))
+    if keys % key_block or key_counts is not None:
+        is_padding = jnp.arange(k.shape[2]) >= (jnp.full(len(q), keys) if key_counts is None else key_counts)[:, None]
+        segments = splash.SegmentIds(jnp.zeros((len(q), q.shape[2]), jnp.int32), is_padding.astype(jnp.int32))
     compute_block = min(key_block, _LARGEST_COMPUTE_BLOCK)
     # The fused backward pass is left off: it keeps a copy of q's gradient for every block of keys.
     blocks = splash.BlockSizes(
@@ -45,7 +45,7 @@ def dense_attention(
     kernel = splash.make_splash_mha_single_device(
         mask, block_sizes=blocks, residual_checkpoint_name=RESIDUAL, interpret=interpret
     )
-    out = jax.vmap(lambda *qkv: jnp.asarray(kernel(*qkv, segments)))(q, k, v)
+    out = jax.vmap(lambda *sample: jnp.asarray(kernel(*sample)))(q, k, v, segments)
     return out.swapaxes(1, 2)[:, :queries]
 
 

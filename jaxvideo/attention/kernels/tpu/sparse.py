@@ -18,10 +18,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from jaxvideo.attention.arrays import pad_to_multiple
-from jaxvideo.attention.kernels import Kernel, Selection
+from jaxvideo.attention.kernels import NO_PEAK, Kernel, Selection, matmul
 
 _JOINED_KEYS = 512  # in one matmul
-_MASKED = -1e30  # finite, so that a segment in which a tile picked nothing gives no NaN
 _WORKING_BYTES = 8 * 2**20  # the query blocks, one step's temporaries and the compiler's own scratch
 
 
@@ -54,10 +53,12 @@ class _Plan:
         fitting = (memory.vmem - _WORKING_BYTES) // (self.volume * self.head_size * bytes_per_key_element)
         if fitting < 1:
             raise ValueError(f"not one tile of keys fits {memory.vmem} bytes of VMEM")
-        self.segments = math.ceil(self.tiles / fitting)
-        self.segment_tiles = math.ceil(self.tiles / self.segments)
+        self.segments = math.ceil(selection.key_tiles / fitting)
+        self.segment_tiles = math.ceil(selection.key_tiles / self.segments)
         self.segment_shape = (self.segment_tiles * self.volume, self.head_size)
-        scalar_bytes = 4 * (self.tiles + 2 * (capacity + self.segments + 1))  # the rows are double-buffered
+        scalar_bytes = 4 * (
+            selection.key_sizes.size + 2 * (capacity + self.segments + 1)
+        )  # the rows are double-buffered
         if scalar_bytes > memory.smem:
             raise ValueError(f"the tile tables need {scalar_bytes} bytes of SMEM, and there are {memory.smem}")
 
@@ -91,7 +92,7 @@ class _Plan:
         column = pl.BlockSpec((None, None, self.volume, 1), lambda b, h, s, i, _: (b, h, i, 0))
 
         def with_picks(sizes: Any, indices: Any, bounds: Any, *refs: Any) -> None:
-            body(_Picks(sizes, indices, bounds, self.segment_tiles, self.volume), *refs)
+            body(_Picks(self, sizes, indices, bounds), *refs)
 
         shapes, out_specs = zip(*outputs, strict=True)
         grid_spec = pltpu.PrefetchScalarGridSpec(
@@ -114,12 +115,11 @@ class _Plan:
         )
         keys = [pad_to_multiple(x, 1, self.segment_shape[0]) for x in keys]
         flat = (jax.lax.collapse(x, 2) for x in (*keys, *queries))
-        return call(self.selection.sizes, *tables, *flat, *(x[..., None] for x in statistics))
+        return call(self.selection.key_sizes.ravel(), *tables, *flat, *(x[..., None] for x in statistics))
 
     def _tables(self) -> tuple[Array, Array]:
         """Each query tile's picks, grouped by segment, and where each segment's picks start."""
-        indices, kept, _ = self.selection
-        indices = jnp.where(jnp.arange(indices.shape[-1]) < kept, indices, self.segments * self.segment_tiles)
+        indices = jnp.where(self.selection.is_kept, self.selection.indices, self.segments * self.segment_tiles)
         if self.segments > 1:
             indices = jnp.sort(indices, stable=False)
         first_tiles = jnp.arange(self.segments + 1) * self.segment_tiles
@@ -130,10 +130,11 @@ class _Plan:
 class _Picks:
     """Inside a kernel: the key tiles that this query tile picked in this segment, several at a step."""
 
-    def __init__(self, sizes: Any, indices: Any, bounds: Any, segment_tiles: int, volume: int) -> None:
+    def __init__(self, plan: _Plan, sizes: Any, indices: Any, bounds: Any) -> None:
         segment = pl.program_id(2)
-        self.volume, self.joined = volume, _JOINED_KEYS // volume
-        self.sizes, self.indices, self.first_tile = sizes, indices, segment * segment_tiles
+        self.volume, self.joined = plan.volume, _JOINED_KEYS // plan.volume
+        self.sizes, self.first_size = sizes, pl.program_id(0) * plan.selection.key_tiles
+        self.indices, self.first_tile = indices, segment * plan.segment_tiles
         self.start, self.stop = bounds[0, segment], bounds[0, segment + 1]
         self.steps = jax.lax.div(self.stop - self.start + self.joined - 1, self.joined)
 
@@ -144,7 +145,7 @@ class _Picks:
         for place in range(self.joined):
             position = self.start + step * self.joined + place
             tile = self.indices[0, jnp.minimum(position, self.stop - 1)]
-            size = jnp.where(position < self.stop, self.sizes[tile], 0)
+            size = jnp.where(position < self.stop, self.sizes[self.first_size + tile], 0)
             end = jnp.where(column >= place * self.volume, place * self.volume + size, end)
             rows.append(self.rows_of(tile - self.first_tile))
         return rows, column < end
@@ -157,13 +158,8 @@ def _join(ref: Any, rows: Sequence[Any]) -> Array:
     return jnp.concatenate([ref[tile, :] for tile in rows])
 
 
-def _matmul(a: Array, b: Array, transpose_b: bool = False) -> Array:
-    dimensions = (((1,), (int(transpose_b),)), ((), ()))
-    return jax.lax.dot_general(a.astype(b.dtype), b, dimensions, preferred_element_type=jnp.float32)
-
-
 def _logits(q: Array, k: Array, is_real: Array) -> Array:
-    return jnp.where(is_real, _matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5, _MASKED)
+    return jnp.where(is_real, matmul(q, k, transpose_b=True) * q.shape[-1] ** -0.5, -jnp.inf)
 
 
 def _forward_body(picks: _Picks, k_ref: Any, v_ref: Any, q_ref: Any, out_ref: Any, logsumexp_ref: Any) -> None:
@@ -173,12 +169,12 @@ def _forward_body(picks: _Picks, k_ref: Any, v_ref: Any, q_ref: Any, out_ref: An
         logits = _logits(q_ref[...], _join(k_ref, rows), is_real)
         peak = jnp.maximum(old_peak, logits.max(1, keepdims=True))
         weights, decay = jnp.exp(logits - peak), jnp.exp(old_peak - peak)
-        weighted = weighted * decay + _matmul(weights, _join(v_ref, rows))
+        weighted = weighted * decay + matmul(weights, _join(v_ref, rows))
         return weighted, total * decay + weights.sum(1, keepdims=True), peak
 
     ones = jnp.ones((picks.volume, 1), jnp.float32)  # the first step decays this total to zero
     weighted, total, peak = jax.lax.fori_loop(
-        0, picks.steps, step, (jnp.zeros(q_ref.shape, jnp.float32), ones, ones * _MASKED)
+        0, picks.steps, step, (jnp.zeros(q_ref.shape, jnp.float32), ones, ones * NO_PEAK)
     )
     out_ref[...] = (weighted * (1 / total)).astype(out_ref.dtype)
     logsumexp_ref[...] = peak + jnp.log(total)
@@ -199,12 +195,12 @@ def _backward_body(picks: _Picks, *refs: Any) -> None:
         rows, is_real = picks.at(index)
         q, k, d_out = q_ref[...], _join(k_ref, rows), d_out_ref[...]
         weights = jnp.exp(_logits(q, k, is_real) - logsumexp_ref[...])
-        d_weights = _matmul(d_out, _join(v_ref, rows), transpose_b=True)
+        d_weights = matmul(d_out, _join(v_ref, rows), transpose_b=True)
         d_logits = weights * (d_weights - delta_ref[...]) * q.shape[-1] ** -0.5
-        for ref, update in ((dk_ref, _matmul(d_logits.T, q)), (dv_ref, _matmul(weights.T, d_out))):
+        for ref, update in ((dk_ref, matmul(d_logits.T, q)), (dv_ref, matmul(weights.T, d_out))):
             for place, tile in enumerate(rows):
                 ref[tile, :] += update[place * picks.volume : (place + 1) * picks.volume]
-        return dq + _matmul(d_logits, k)
+        return dq + matmul(d_logits, k)
 
     dq = jax.lax.fori_loop(0, picks.steps, step, jnp.zeros(q_ref.shape, jnp.float32))
     dq_ref[...] = dq.astype(dq_ref.dtype)
@@ -240,5 +236,5 @@ def _backward(
     outputs = [plan.partial_result(plan.head_size, q.dtype), *[(sums, pl.BlockSpec(memory_space=pl.ANY))] * 2]
     scratch = [pltpu.VMEM(plan.segment_shape, jnp.float32)] * 2
     dq, *dk_dv = plan.run(_backward_body, (k, v), (q, d_out), (logsumexp, delta), outputs, scratch, interpret)
-    dk, dv = (einops.rearrange(x, "b h s l d -> b (s l) h d")[:, : plan.tokens].astype(k.dtype) for x in dk_dv)
+    dk, dv = (einops.rearrange(x, "b h s l d -> b (s l) h d")[:, : k.shape[1]].astype(k.dtype) for x in dk_dv)
     return dq.sum(0, dtype=jnp.float32).astype(q.dtype).swapaxes(1, 2), dk, dv

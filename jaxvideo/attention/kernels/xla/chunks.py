@@ -10,9 +10,10 @@ from jax import Array
 
 from jaxvideo.attention.arrays import contract, pad_to_multiple
 from jaxvideo.attention.devices import current_target
+from jaxvideo.attention.kernels import NO_PEAK
 
 KeyChunk = tuple[Array, Array, Array | None]
-"""Keys, values, and a bias on each key's logit. The first chunk holds at least one key whose bias is finite."""
+"""Keys, values, and a bias on each key's logit."""
 
 
 class Limits(NamedTuple):
@@ -74,8 +75,8 @@ def attend_to_chunks(q: Array, count: Array | int, key_chunk: Callable[[Array], 
         weighted = weighted * decay[..., None] + contract("gqk,gkd->gqd", weights.astype(v.dtype), v)
         return weighted, total * decay + weights.sum(-1), peak
 
-    zeros = jnp.zeros(q.shape[:-1], jnp.float32)
-    weighted, total, peak = repeat(count, step, (jnp.zeros(q.shape, jnp.float32), zeros, zeros - jnp.inf))
+    ones = jnp.ones(q.shape[:-1], jnp.float32)  # the first keys decay this total to zero, and no keys give no NaN
+    weighted, total, peak = repeat(count, step, (jnp.zeros(q.shape, jnp.float32), ones, ones * NO_PEAK))
     return (weighted / total[..., None]).astype(q.dtype), peak + jnp.log(total)
 
 
