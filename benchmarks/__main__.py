@@ -16,6 +16,7 @@ from benchmarks.sizes import SIZES, Size
 from jaxvideo import process
 
 _ROW = "row: "
+_SECONDS_FOR_A_CASE = 300  # or half of the time that is left, if that is more
 
 
 def main() -> int:
@@ -24,7 +25,7 @@ def main() -> int:
         "cases", nargs="*", metavar="CASE", help=f"default: {', '.join(FIRST)}. More: {', '.join(MORE)}; or all"
     )
     parser.add_argument("--size", choices=SIZES, help="default: 1.3b on an accelerator, small on a CPU")
-    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=20, help="stop after this long (default: %(default)s)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     parser.add_argument("--in-process", action="store_true", help="run the cases here, for a profiler or debugger")
     arguments = parser.parse_args()
@@ -64,7 +65,7 @@ def _rows(case: Case, size: Size) -> Iterable[dict[str, Any]]:
     try:
         yield from getattr(importlib.import_module(f"benchmarks.{module}"), function)(size, **case.options)
     except ModuleNotFoundError as error:
-        yield {"skipped": str(error)}
+        yield {"skipped" if case.may_be_skipped else "failed": str(error)}
 
 
 def _default_size() -> str:
@@ -78,7 +79,7 @@ def _run_apart(case: str, size: str, seconds_left: float) -> list[dict[str, Any]
     command = [sys.executable, "-m", "benchmarks", case, "--size", size, "--in-process"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
         try:
-            output, _ = child.communicate(timeout=max(1, seconds_left / 2))
+            output, _ = child.communicate(timeout=max(1, seconds_left / 2, min(seconds_left, _SECONDS_FOR_A_CASE)))
             failure = [{"failed": f"exit status {child.returncode}"}] if child.returncode else []
         except subprocess.TimeoutExpired:
             child.kill()

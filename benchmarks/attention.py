@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import typing
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,22 +14,36 @@ import numpy as np
 from benchmarks.activations import Kind, activations, in_tiles
 from benchmarks.sizes import SPARSITY, TILE, Size
 from benchmarks.timing import measure
-from jaxvideo.attention import Pattern, check_kernels, dense_pattern, describe_backend, self_attention, sparse_pattern
-from jaxvideo.attention.backends import HOPPER_VARIANTS, kernel_for
-from jaxvideo.attention.devices import current_target
-from jaxvideo.attention.kernels import Selection, attend
+from jaxvideo.attention import (
+    Pattern,
+    check_kernels,
+    checks,
+    dense_pattern,
+    kernel_table,
+    self_attention,
+    sparse_pattern,
+)
+from jaxvideo.attention.backends import BACKENDS, Backend
+from jaxvideo.attention.calls import Call
+from jaxvideo.attention.choice import choose
+from jaxvideo.attention.kernels import Selection
 from jaxvideo.attention.tiling import Box
-from jaxvideo.errors import InputError
 from jaxvideo.hardware import compute_dtype
 
 Rows = Iterator[dict[str, Any]]
 
 _BACKWARD_PASSES = 2.5
-_LARGER_TILES = ((2, 8, 8), (4, 8, 8))
+_REFERENCE = BACKENDS["sparse"][-1]
 
 
 def pattern_for(grid: Box, sparse: bool) -> Pattern:
     return sparse_pattern(grid, TILE, SPARSITY) if sparse else dense_pattern(grid)
+
+
+def backend_of(pattern: Pattern, heads: int, head_size: int, rows: int = 1, gradients: bool = True) -> str:
+    """The backend that its self-attention runs on."""
+    call = pattern.call(rows, heads, head_size, compute_dtype())._replace(gradients=gradients)
+    return choose(pattern.backend, call).backend.name
 
 
 def kernels(size: Size) -> Rows:
@@ -40,30 +55,36 @@ def kernels(size: Size) -> Rows:
 def layer(size: Size, sparse: bool) -> Rows:
     """The sparse figures include pooling, selection and the gate, and tokens come in the order that a model keeps."""
     pattern, dtype = pattern_for(size.attention_grid, sparse), compute_dtype()
-    backend = describe_backend(pattern, size.model.attention_head_dim, dtype)
+    backend = backend_of(pattern, size.attention_heads, size.model.attention_head_dim)
     for kind in typing.get_args(Kind)[: 1 + sparse]:
         inputs = [pattern.arrange(jnp.asarray(x, dtype)) for x in _activations(kind, size)[: 3 + sparse]]
         timing = _both_passes(functools.partial(self_attention, pattern), inputs, pattern, size)
         yield {"inputs": kind, **timing, "backend": backend}
 
 
-def sparse_kernels(size: Size, every_variant: bool = False) -> Rows:
-    """The fine branch alone, with the tiles already picked. Each variant checks itself before it is timed."""
-    variants = [variant.name for variant in HOPPER_VARIANTS if every_variant and current_target().is_hopper]
-    for tile, kind in itertools.product([TILE, *(_LARGER_TILES if every_variant else ())], typing.get_args(Kind)):
-        pattern = sparse_pattern(size.attention_grid, tile, SPARSITY)
-        tiling = pattern.tiling
-        arrays, picks = in_tiles(_activations(kind, size)[:3], tiling, pattern.capacity)
-        inputs = [jnp.asarray(x, compute_dtype()) for x in arrays]
-        selection = Selection(*jax.device_put((picks, pattern.kept, tiling.sizes)))
-        for backend in ("auto", *variants):
-            row = {"inputs": kind, "tile": tiling.volume, "backend": backend, "shared_picks": _shared_picks(picks)}
-            try:
-                kernel = kernel_for(backend, tiling.volume, *inputs, selection)
-            except InputError as error:
-                yield row | {"failed": str(error)}
-            else:
-                yield row | _both_passes(functools.partial(_attend, kernel), inputs, pattern, size, selection)
+def table(size: Size) -> Rows:
+    """Every kernel and size of tile, as `jaxvideo doctor --benchmark` gives them."""
+    shape = math.prod(size.attention_grid), size.attention_heads, size.model.attention_head_dim
+    yield from kernel_table(*shape, compute_dtype(), SPARSITY)
+
+
+def sparse_kernels(size: Size) -> Rows:
+    """The fine branch alone, with the tiles already picked. On these very inputs it must first match the XLA path."""
+    pattern, dtype = sparse_pattern(size.attention_grid, TILE, SPARSITY), compute_dtype()
+    call = pattern.call(1, size.attention_heads, size.model.attention_head_dim, dtype)
+    backend = choose("auto", call).backend
+    for kind in typing.get_args(Kind):
+        arrays, picks = in_tiles(_activations(kind, size)[:3], pattern.tiling, pattern.capacity)
+        q, k, v = (jnp.asarray(x, dtype) for x in arrays)
+        selection = Selection.of(picks, pattern.kept, pattern.tiling.sizes)
+        inputs = checks.Inputs(q, k, v, selection, v, v.any((2, 3), keepdims=True))
+        found, wanted = (checks.results(functools.partial(b.run, call), call)(inputs) for b in (backend, _REFERENCE))
+        row = {"inputs": kind, "backend": backend.name, "shared_picks": _shared_picks(picks)}
+        if (trial := checks.compare(found, wanted, inputs.is_real)).failure:
+            yield row | {"failed": trial.failure}
+        else:
+            attend = functools.partial(_attend, backend, call)
+            yield row | _both_passes(attend, [q, k, v], pattern, size, selection) | {"check": trial.detail}
 
 
 def crossover(size: Size) -> Rows:
@@ -74,9 +95,11 @@ def crossover(size: Size) -> Rows:
             pattern, dtype = pattern_for(grid, sparse), compute_dtype()
             inputs = [jnp.asarray(x, dtype) for x in _activations("random", size, grid)[: 3 + sparse]]
             step = jax.jit(functools.partial(_with_gradients, functools.partial(self_attention, pattern)))
-            row["sparse" if sparse else "dense"] = measure(functools.partial(_wait, step, inputs), size.repeats)[
-                "seconds"
-            ]
+            name, timing = (
+                "sparse" if sparse else "dense",
+                measure(functools.partial(_wait, step, inputs), size.repeats),
+            )
+            row |= {name: timing["seconds"], f"{name}_backend": backend_of(pattern, *inputs[0].shape[2:])}
         yield row
 
 
@@ -91,6 +114,7 @@ def memory(size: Size) -> Rows:
         assert used is not None
         yield {
             "sparse": sparse,
+            "backend": backend_of(pattern, *shape[2:]),
             "tokens": pattern.tokens,
             "kib_per_token": used.temp_size_in_bytes / 1024 / pattern.tokens,
         }
@@ -105,8 +129,8 @@ def _shared_picks(picks: np.ndarray) -> float:
     return float((picks[:, :, :-1, :, None] == picks[:, :, 1:, None]).any(-1).mean())
 
 
-def _attend(kernel: Any, selection: Selection, *qkv: jax.Array) -> jax.Array:
-    return attend(kernel, *qkv, selection)
+def _attend(backend: Backend, call: Call, selection: Selection, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return backend.run(call, q, k, v, selection)
 
 
 def _both_passes(function: Callable, inputs: list, pattern: Pattern, size: Size, *constants: Any) -> dict[str, float]:

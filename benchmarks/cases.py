@@ -10,6 +10,11 @@ class Case(NamedTuple):
     options: Mapping[str, Any] = {}
     peers: tuple[str, ...] = ()
 
+    @property
+    def may_be_skipped(self) -> bool:
+        """Peers and whole commands need packages that a stock accelerator image lacks. Our other cases must not."""
+        return any(word in self.function for word in ("peers", "fastvideo", "diffusers", "transformers", "speed"))
+
 
 _DIFFUSERS_STEPS = ("diffusers-step", "diffusers-compiled-step")
 
@@ -22,9 +27,11 @@ FIRST = {
     "fastvideo-kernels": Case("fastvideo.sparse_kernels"),
     "fastvideo-step": Case("fastvideo.train_step"),
     "diffusers-step": Case("peers.train_step"),
+    "kernel-variants": Case("attention.table"),
+    "few-step": Case("inference.few_step"),
+    **{name: Case(f"inference.{name}", {}, (f"diffusers-{name}",)) for name in ("sampling", "decode", "encode")},
 }
 MORE = {
-    "kernel-variants": Case("attention.sparse_kernels", {"every_variant": True}),
     "sparse-layer": Case("attention.layer", {"sparse": True}, ("fastvideo-layer",)),
     "fastvideo-layer": Case("fastvideo.layer"),
     "fastvideo-triton-kernels": Case("fastvideo.sparse_kernels", {"triton": True}),
@@ -33,7 +40,6 @@ MORE = {
     "attention-memory": Case("attention.memory"),
     "diffusers-compiled-step": Case("peers.train_step", {"compiled": True}),
     "dmd2-iteration": Case("train_step.dmd2"),
-    **{name: Case(f"inference.{name}", {}, (f"diffusers-{name}",)) for name in ("sampling", "decode", "encode")},
     **{f"diffusers-{name}": Case(f"peers.{name}") for name in ("sampling", "decode", "encode")},
     "text": Case("text.encode", {"tokens": 128}, ("transformers-text",)),
     "longest-text": Case("text.encode", {"tokens": 512}, ("transformers-text",)),
@@ -41,7 +47,6 @@ MORE = {
     "ltx2": Case("ltx2.train_step", {"audio": True}, ("diffusers-ltx2",)),
     "ltx2-video": Case("ltx2.train_step", {"audio": False}),
     "diffusers-ltx2": Case("ltx2.diffusers_step"),
-    "few-step": Case("inference.few_step"),
     "streaming": Case("inference.streaming"),
     **{
         f"{name}-fp8": Case(f"inference.{name.replace('-', '_')}", {"quant": "fp8"})

@@ -1,9 +1,11 @@
 """The same sparse work with FastVideo's kernels, from the `fastvideo-kernel` package. They need an NVIDIA GPU."""
 
+import contextlib
 import functools
+import importlib
 import os
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 from unittest import mock
 
@@ -15,7 +17,8 @@ from benchmarks.activations import Kind, activations, in_tiles, slots
 from benchmarks.sizes import SPARSITY, TILE, Size
 from benchmarks.timing import measure
 from jaxvideo.attention import sparse_pattern
-from jaxvideo.attention.tiling import Box
+from jaxvideo.attention.checks import tolerance
+from jaxvideo.attention.tiling import Box, Tiling
 
 _DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -37,9 +40,26 @@ class Layer:
         return out.transpose(1, 2)[:, self.slots]
 
 
+@contextlib.contextmanager
+def backends_run() -> Generator[dict[str, str]]:
+    """Watches which kernel the package calls, since it takes Triton without a word if its extension does not load."""
+    module, row = importlib.import_module("fastvideo_kernel.block_sparse_attn"), {"backend": "unknown"}
+
+    def watched(name: str, kernel: Callable, *arguments: Any) -> Any:
+        row["backend"] = name
+        return kernel(*arguments)
+
+    names = {"block_sparse_attn_sm90": "fastvideo thunderkittens", "block_sparse_attn_triton": "fastvideo triton"}
+    spies = {key: functools.partial(watched, name, getattr(module, key)) for key, name in names.items()}
+    with mock.patch.multiple(module, **spies):
+        yield row
+
+
 def layer(size: Size) -> Iterator[dict[str, Any]]:
     for kind in typing.get_args(Kind):
-        yield {"inputs": kind} | _both_passes(Layer(size.attention_grid), _activations(kind, size), size)
+        with backends_run() as ran:
+            timing = _both_passes(Layer(size.attention_grid), _activations(kind, size), size)
+        yield {"inputs": kind} | timing | ran
 
 
 def sparse_kernels(size: Size, triton: bool = False) -> Iterator[dict[str, Any]]:
@@ -55,7 +75,13 @@ def sparse_kernels(size: Size, triton: bool = False) -> Iterator[dict[str, Any]]
         def attend(*qkv: torch.Tensor, selection: Any = selection) -> torch.Tensor:
             return fastvideo_kernel.block_sparse_attn_from_indices(*qkv, *selection)[0]
 
-        yield {"inputs": kind} | _both_passes(attend, np.ascontiguousarray(arrays.swapaxes(2, 3)), size)
+        by_head = np.ascontiguousarray(arrays.swapaxes(2, 3))
+        with backends_run() as ran:
+            error = _output_error(attend, by_head, picks, tiling)
+            timing = (
+                _both_passes(attend, by_head, size) if error <= tolerance("bfloat16") else {"failed": "wrong values"}
+            )
+        yield {"inputs": kind} | timing | ran | {"check": f"output error {error:.1e}"}
 
 
 def train_step(size: Size) -> Iterator[dict[str, Any]]:
@@ -75,7 +101,21 @@ def train_step(size: Size) -> Iterator[dict[str, Any]]:
         block.attn1.gate = torch.nn.Linear(size.model.width, size.model.width, device=_DEVICE)
         block.attn1.set_processor(process)
 
-    yield from peers.train_step(size, change_block=make_sparse)
+    with backends_run() as ran:
+        (row,) = peers.train_step(size, change_block=make_sparse)
+    yield row | ran
+
+
+def _output_error(attend: Callable[..., torch.Tensor], arrays: np.ndarray, picks: np.ndarray, tiling: Tiling) -> float:
+    """Of the first head, against plain masked attention."""
+    q, k, v = (torch.from_numpy(x).to(_DEVICE, torch.bfloat16) for x in arrays)
+    found = attend(q, k, v)[0, 0].float().unflatten(0, (tiling.count, -1))
+    q, k, v = (x[0, 0].float().unflatten(0, (tiling.count, -1)) for x in (q, k, v))
+    is_real = torch.from_numpy(np.arange(tiling.volume) < tiling.sizes[:, None]).to(_DEVICE)
+    rows = torch.from_numpy(picks[0, 0]).to(_DEVICE, torch.int64)
+    k, v, visible = (x[rows].flatten(1, 2) for x in (k, v, is_real))
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, k, v, visible[:, None])
+    return float((found - wanted)[is_real].abs().max() / wanted[is_real].abs().max())
 
 
 def _activations(kind: Kind, size: Size) -> np.ndarray:

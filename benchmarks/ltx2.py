@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from benchmarks.attention import backend_of
 from benchmarks.sizes import SIZES, Size
 from benchmarks.timing import measure
 from jaxvideo.attention import dense_pattern
@@ -74,7 +75,7 @@ def train_step(size: Size, audio: bool) -> Iterator[dict[str, Any]]:
 
     result = measure(run, size.repeats)
     flops = objective.flops(objective.turns(0, 1), patterns, work.text_tokens)
-    peak = peak_flops()
+    peak, result = peak_flops(), result | {"backend": backend_of(patterns["student"], network.heads, network.head_dim)}
     yield result | {"floor_tflop": flops / 1e12} | ({"mfu": flops / result["seconds"] / peak} if peak else {})
 
 
@@ -104,7 +105,12 @@ def diffusers_step(size: Size) -> Iterator[dict[str, Any]]:
         optimiser.zero_grad()
         norm.item()  # waits for the device, the optimiser included
 
-    versions = {"device": device, "torch": torch.__version__, "diffusers": diffusers.__version__}
+    versions = {
+        "backend": "torch sdpa",
+        "device": device,
+        "torch": torch.__version__,
+        "diffusers": diffusers.__version__,
+    }
     yield measure(run, size.repeats) | versions
 
 

@@ -71,5 +71,10 @@ def _transformer(size: Size) -> tuple[Any, torch.Tensor]:
 
 
 def _measure(run: Callable[[], object], size: Size) -> dict[str, Any]:
-    versions = {"device": _DEVICE, "torch": torch.__version__, "diffusers": diffusers.__version__}
+    versions = {
+        "backend": "torch sdpa",
+        "device": _DEVICE,
+        "torch": torch.__version__,
+        "diffusers": diffusers.__version__,
+    }
     return measure(run, size.repeats) | versions

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,19 @@ from benchmarks.timing import measure
 from jaxvideo.hardware import compute_dtype
 from jaxvideo.models import t5
 from jaxvideo.models.tensors import write_tensors
-from jaxvideo.models.text import T5TextEncoder, clean_prompt
+from jaxvideo.models.text import Ids, T5TextEncoder
 from jaxvideo.models.wan.transformer import TEXT_LENGTH
+
+
+class _Encoder(T5TextEncoder):
+    def tokenize(self, prompts: Sequence[str]) -> list[Ids]:
+        """These prompts are clean already, and cleaning needs ftfy, which a stock image lacks."""
+        return [tuple(found.ids) for found in self._tokenizer.encode_batch(list(prompts))]
 
 
 def encode(size: Size, tokens: int) -> Iterator[dict[str, Any]]:
     with random_encoder(size) as encoder:
-        yield measure(lambda: encoder([prompt_of(tokens)]), size.repeats)
+        yield measure(lambda: encoder([prompt_of(tokens)]), size.repeats) | {"backend": "xla"}
 
 
 def transformers_encode(size: Size, tokens: int) -> Iterator[dict[str, Any]]:
@@ -41,11 +47,16 @@ def transformers_encode(size: Size, tokens: int) -> Iterator[dict[str, Any]]:
 
     @torch.no_grad()
     def run() -> object:
-        found = tokenizer.encode(clean_prompt(prompt_of(tokens)))
+        found = tokenizer.encode(prompt_of(tokens))
         ids, mask = torch.tensor([[found.ids], [found.attention_mask]], device=device)
         return model(ids, mask).last_hidden_state[0, :tokens].float().cpu()
 
-    versions = {"device": device, "torch": torch.__version__, "transformers": transformers.__version__}
+    versions = {
+        "backend": "transformers",
+        "device": device,
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
     yield measure(run, size.repeats) | versions
 
 
@@ -75,4 +86,4 @@ def random_encoder(size: Size) -> Generator[T5TextEncoder]:
         write_tensors(folder := Path(name), ((key, random(shape)) for key, shape in t5.stored_shapes(config).items()))
         (folder / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
         _tokenizer().save(str(folder / "tokenizer.json"))
-        yield T5TextEncoder(folder, folder, dtype)
+        yield _Encoder(folder, folder, dtype)

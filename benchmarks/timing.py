@@ -3,9 +3,10 @@
 import statistics
 import time
 from collections.abc import Callable
+from typing import Any
 
 
-def measure(run: Callable[[], object], repeats: int) -> dict[str, float]:
+def measure(run: Callable[[], object], repeats: int) -> dict[str, Any]:
     """`run` must wait for its device. The first call, which compiles, is reported apart from the rest's median."""
     times = []
     for _ in range(1 + repeats):

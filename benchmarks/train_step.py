@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from benchmarks.attention import pattern_for
+from benchmarks.attention import backend_of, pattern_for
 from benchmarks.sizes import TEXT_TOKENS, Size
 from benchmarks.timing import measure
 from jaxvideo.attention import Pattern
@@ -57,7 +57,7 @@ class _Workload:
     patterns: Mapping[str, Pattern]
     size: Size
 
-    def time(self, cycle: int, repeats: int) -> dict[str, float]:
+    def time(self, cycle: int, repeats: int) -> dict[str, Any]:
         """The mean of an iteration over a cycle, and the FLOPs that it cannot do without."""
         mesh, rng, numbers, flops = make_mesh(), np.random.default_rng(0), itertools.count(1), []
         latents = rng.standard_normal(self.size.latent_shape, np.float32)
@@ -87,7 +87,10 @@ class _Workload:
         result |= {"seconds": result["seconds"] / cycle, "floor_tflop": float(np.mean(flops[cycle:])) / 1e12}
         if peak := peak_flops():
             result["mfu"] = result["floor_tflop"] * 1e12 / result["seconds"] / peak
-        return result
+        heads = self.size.model.num_attention_heads, self.size.model.attention_head_dim
+        with jax.set_mesh(mesh):
+            backends = dict.fromkeys(backend_of(pattern, *heads) for pattern in self.patterns.values())
+        return result | {"backend": " and ".join(backends)}
 
     def _weights(self, role: str, seed: int, mesh: Mesh, dtype: Any) -> dict[str, jax.Array]:
         network, gated = WanNetwork(self.size.model), self.patterns[role].is_sparse

@@ -1,24 +1,34 @@
 import importlib
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
+import jax
 import numpy as np
+import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
+from benchmarks import inference
 from benchmarks.activations import activations, in_tiles
+from benchmarks.sizes import SAMPLING_STEPS, SIZES
 from jaxvideo.attention import video_sparse_attention
 from jaxvideo.attention.tiling import Tiling
+from jaxvideo.models.wan import released
+from jaxvideo.runs.record import SamplingRecord
 
 
-def test_the_benchmark_imports_only_what_a_bare_accelerator_image_has():
-    cases = "benchmarks.attention, benchmarks.train_step, benchmarks.ltx2"
-    program = f"import sys, benchmarks.__main__, {cases}; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=Path(__file__).parents[1]).split()
-    assert "jaxvideo.train.step" in modules
-    assert not {"pydantic", "ruamel", "grain", "av", "diffusers", "torch", "orbax", "pyarrow"} & set(modules)
+@pytest.mark.parametrize(
+    ("sampler", "title", "changes"),
+    [
+        (inference.GUIDED, "wan2.1-t2v-1.3b-diffusers", {"steps": SAMPLING_STEPS}),
+        (inference.FEW_STEP, "fastwan2.1-t2v-1.3b-diffusers", {}),
+        (inference.CAUSAL, "sfwan2.1-t2v-1.3b-diffusers", {}),
+    ],
+)
+def test_the_benchmark_samples_as_the_released_models_do(sampler, title, changes):
+    record, grid = SamplingRecord(**released._RELEASED[title] | changes), (21, 30, 52)
+    assert (sampler.pattern(grid), sampler.guidance) == (record.pattern(grid), record.guidance)
+    np.testing.assert_allclose(*(np.hstack(jax.tree.leaves(steps)) for steps in (sampler.steps, record.schedule())))
 
 
 def test_smooth_inputs_pick_nearby_tiles_and_random_ones_do_not():
@@ -45,3 +55,20 @@ def test_fastvideos_kernel_is_given_the_work_that_ours_does(monkeypatch):
     arrays = activations("smooth", grid, 2, 16)
     theirs = importlib.import_module("benchmarks.fastvideo").Layer(grid)(*map(torch.from_numpy, arrays))
     np.testing.assert_allclose(theirs, video_sparse_attention(*arrays, grid=grid, sparsity=0.9), atol=1e-4)
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_fastvideos_row_names_the_kernel_that_ran_and_has_a_time_only_if_that_is_right(monkeypatch, is_right):
+    def triton(q, k, v, table, counts, sizes):
+        picked = torch.nn.functional.one_hot(table[..., : counts.max()].long(), len(sizes)).any(-2)
+        visible = picked.repeat_interleave(64, 2).repeat_interleave(64, 3)
+        return (sdpa(q, k, v, visible if is_right else None),)
+
+    inner = SimpleNamespace(block_sparse_attn_triton=triton, block_sparse_attn_sm90=print)
+    package = SimpleNamespace(block_sparse_attn_from_indices=lambda *x: inner.block_sparse_attn_triton(*x))
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel", package)
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel.block_sparse_attn", inner)
+    monkeypatch.delitem(sys.modules, "benchmarks.fastvideo", raising=False)
+    monkeypatch.setenv("FASTVIDEO_VSA_TRITON", "0")
+    for row in importlib.import_module("benchmarks.fastvideo").sparse_kernels(SIZES["smoke"]):
+        assert (row["backend"], "seconds" in row) == ("fastvideo triton", is_right)
