@@ -6,16 +6,16 @@ NEW_PYTHON ?= python3.12
 # Whole training runs that are slow to compile.
 LONG_RUNS = $(patsubst %,tests/train/test_%.py,distillation causal ltx2 wan22)
 
-.PHONY: demo test lint test-runs test-docs test-new-jax test-notebook test-hosts test-kills quality benchmark compile-gpu
+.PHONY: demo test lint test-runs test-main-job test-docs test-new-jax test-notebook test-hosts test-kills quality benchmark compile-gpu
 
 demo: .venv/.product
 	.venv/bin/jaxvideo demo
 
 test: .venv/.checks
-	.venv/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,tests/quality tests/hosts tests/docs/test_examples.py $(LONG_RUNS))
+	.venv/bin/pytest -q -n 2 --dist loadfile $(addprefix --ignore=,tests/quality tests/hosts tests/slow tests/docs/test_examples.py $(LONG_RUNS))
 
 test-runs: .venv/.checks
-	.venv/bin/pytest -q -n 2 --dist loadfile $(LONG_RUNS)
+	.venv/bin/pytest -q -n 2 --dist loadfile $(LONG_RUNS) tests/slow
 
 lint: .venv/.checks
 	.venv/bin/ruff check
@@ -23,10 +23,13 @@ lint: .venv/.checks
 	.venv/bin/pyrefly check --python-interpreter-path .venv/bin/python
 	.venv/bin/lint-imports
 
-# The Pallas kernels in the interpreters, and the main job from an installed wheel, on the newest JAX.
+# The Pallas kernels in the interpreters, on the newest JAX.
 test-new-jax: .venv-new/.installed
-	.venv-new/bin/pip install -q --force-reinstall --no-deps .
 	.venv-new/bin/pytest -q -n 2 tests/attention
+
+# From an installed wheel, through each sparse kernel. On an accelerator, install its extra in .venv-new first.
+test-main-job: .venv-new/.installed
+	.venv-new/bin/pip install -q --force-reinstall --no-deps .
 	.venv-new/bin/python -I scripts/check_main_job.py
 
 # The examples in the README and the manual, on tiny-wan, and their links.

@@ -28,7 +28,7 @@ from jaxvideo.models.wan.vae import VaeConfig, decoder_blueprint, encoder_bluepr
 from jaxvideo.sharding import make_mesh
 from jaxvideo.train.config_file import load_config
 from jaxvideo.train.plan import plan
-from scripts.h100 import CUDNN, h100_devices, peak_bytes, prepare
+from scripts.gpus import CUDNN, absent_devices, peak_bytes, prepare
 
 LIMIT = 14 * GIB
 BFLOAT16, FLOAT32 = jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float32)
@@ -114,7 +114,7 @@ def stages(mesh: Mesh) -> Iterator[Stage]:
 
 def main() -> None:
     prepare()
-    mesh, faults = make_mesh(devices=h100_devices(1)), []
+    mesh, faults = make_mesh(devices=absent_devices("h100", 1)), []
     with jax.set_mesh(mesh):
         for title, program, resident in stages(mesh):
             total = program + resident

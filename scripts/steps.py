@@ -1,5 +1,6 @@
 """A training step's arguments as shapes, and what to look for in the compiled program."""
 
+import functools
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -91,3 +92,20 @@ def wasted_memory(program: Program, text: str, donated_bytes: int) -> Iterator[s
             sides = list(map(int, shape.split(",")))
             if width in sides and math.prod(sides) >= width**2:
                 yield f"f32[{shape}] is gathered in float32"
+
+
+def count_calls(text: str, kernel: str) -> int:
+    """How often a compiled program launches the custom calls that name `kernel`, counting each turn of a loop."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) .*?\{\n(.*?)^\}", text, re.M | re.S))
+
+    @functools.cache
+    def within(computation: str) -> int:
+        total = 0
+        for line in bodies[computation].splitlines():
+            total += " custom-call(" in line and kernel in line
+            turns = re.search(r'known_trip_count":\{"n":"(\d+)"', line)
+            called = [name for name in re.findall(r"%[\w.-]+", line.partition(" = ")[2]) if name in bodies]
+            total += sum(map(within, called)) * (int(turns[1]) if turns else 1)
+        return total
+
+    return within(re.findall(r"^ENTRY (%\S+)", text, re.M)[0])

@@ -1,4 +1,4 @@
-"""Whole training steps compiled for H100s: each against its memory budget, and against the estimate of `plan`."""
+"""Whole training steps compiled for GPUs: each against its memory budget, and against the estimate of `plan`."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import jax
 
 import jaxvideo
+from jaxvideo.attention import kernel_policy
 from jaxvideo.hardware import GIB, Machine
 from jaxvideo.train.plan import plan
 from jaxvideo.train.program import Program
-from scripts.h100 import CUDNN, HOPPER, compile_and_check, h100_devices, peak_bytes
-from scripts.steps import abstract_arguments, wasted_memory
+from scripts.gpus import CUDNN, GPUS, HOPPER, TRITON, absent_devices, compile_and_check, peak_bytes
+from scripts.steps import abstract_arguments, count_calls, wasted_memory
 
 _ESTIMATE_TOLERANCE = 0.15
 _SPARSE_OVER_DENSE = 1.15
@@ -19,6 +20,7 @@ _SPARSE_OVER_DENSE = 1.15
 _480P = {"training.data.num_height": 480, "training.data.num_width": 832}
 _720P = {"training.data.num_height": 720, "training.data.num_width": 1280}
 _REMAT, _MESH = "training.model.enable_gradient_checkpointing_type", "training.distributed.mesh"
+_KERNEL = "training.attention_kernel"
 _BENCHMARK = {
     f"training.data.{key}": n for key, n in {"num_frames": 77, "num_height": 448, "global_batch_size": 1}.items()
 }
@@ -30,14 +32,15 @@ class Case(NamedTuple):
     overrides: Mapping[str, Any] = {}
     gpus: int = 1
     budget_gib: float | None = None
-    """The layout is chosen for this much memory, and the step must stay within it. By default, an H100's."""
+    """The layout is chosen for this much memory, and the step must stay within it. By default, the GPU's."""
     updated: tuple[str, ...] = ()
     """Where only some roles move. `plan` estimates the step that moves them all."""
+    gpu: str = "h100"
 
     def program(self) -> Program:
-        machine = Machine.named(f"h100-{self.gpus}")
+        machine = Machine.named(f"{self.gpu}-{self.gpus}")
         memory = self.budget_gib * GIB if self.budget_gib else machine.memory_bytes
-        machine = dataclasses.replace(machine, memory_bytes=int(memory), devices=h100_devices(self.gpus))
+        machine = dataclasses.replace(machine, memory_bytes=int(memory), devices=absent_devices(self.gpu, self.gpus))
         return plan(jaxvideo.load_config(self.recipe, self.overrides), machine)
 
 
@@ -58,15 +61,22 @@ CASES = {
     "1.3B self-forcing, 14B teacher, 480p, 8 GPUs": Case(
         "wan2.1-1.3b/self-forcing", {"models.student.init_from": "Wan-AI/Wan2.1-T2V-1.3B-Diffusers"}, 8, budget_gib=40
     ),
-    "1.3B sparse finetune, 77 x 448 x 832": Case("wan2.1-1.3b/vsa", _BENCHMARK),
+    "1.3B sparse finetune, 77 x 448 x 832": Case("wan2.1-1.3b/vsa", _BENCHMARK | {_REMAT: "projections"}),
+    **{
+        # The memory of an H100 everywhere, so that every generation compiles the same step.
+        f"1.3B sparse finetune in Triton, 77 x 448 x 832, {gpu}": Case(
+            "wan2.1-1.3b/vsa", _BENCHMARK | {_KERNEL: "triton", _REMAT: "projections"}, budget_gib=73, gpu=gpu
+        )
+        for gpu in GPUS
+    },
     "LTX-2 LoRA with sound": Case("ltx2/lora"),
     "1.3B finetune, 9 frames": Case("wan2.1-1.3b/finetune", {"training.data.num_frames": 9, _REMAT: "none"}),
 }
 
 
-def check_steps(is_chosen: Callable[[str], bool]) -> list[str]:
+def check_steps(gpu: str, is_chosen: Callable[[str], bool]) -> list[str]:
     peaks, faults = {}, []
-    for title in filter(is_chosen, CASES):
+    for title in (title for title, case in CASES.items() if case.gpu == gpu and is_chosen(title)):
         peaks[title], found = _check_step(title, CASES[title])
         faults += found
     if {_DENSE, _SPARSE} <= peaks.keys() and peaks[_SPARSE] > _SPARSE_OVER_DENSE * peaks[_DENSE]:
@@ -76,8 +86,9 @@ def check_steps(is_chosen: Callable[[str], bool]) -> list[str]:
 
 def _check_step(title: str, case: Case) -> tuple[int, list[str]]:
     program = case.program()
-    kernel = HOPPER if program.work.patterns["student"].is_sparse else CUDNN
-    with jax.set_mesh(program.mesh):
+    name, is_sparse = program.config.training.attention_kernel, program.work.patterns["student"].is_sparse
+    kernel = (TRITON if name == "triton" else HOPPER) if is_sparse else CUDNN
+    with jax.set_mesh(program.mesh), kernel_policy(name):
         compiled, faults = compile_and_check(
             title, program.step, *abstract_arguments(program, case.updated), expect=kernel
         )
@@ -85,6 +96,11 @@ def _check_step(title: str, case: Case) -> tuple[int, list[str]]:
     print(f"  {program.layout}: {peak / GIB:.2f} GiB, estimated {estimate / GIB:.2f} ({estimate / peak - 1:+.0%})")
 
     found = list(wasted_memory(program, compiled.as_text(), compiled.memory_analysis().alias_size_in_bytes))
+    if is_sparse:  # each such case saves attention's output, so one call a layer is all that it needs
+        calls = count_calls(compiled.as_text(), "sparse_forward") // program.layout.microbatches
+        print(f"  {calls} sparse forward calls for {program.family.network.layers} layers")
+        if calls != program.family.network.layers:
+            found.append(f"the sparse forward kernel runs {calls} times")
     if peak > program.machine.memory_bytes or not program.fits:
         found.append(f"it does not fit {program.machine.memory_bytes / GIB:.1f} GiB")
     if not case.updated and abs(estimate / peak - 1) > _ESTIMATE_TOLERANCE:

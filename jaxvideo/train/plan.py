@@ -1,6 +1,5 @@
 """A run's `Program` from shapes alone: with no weights, no data and, for released models, no network."""
 
-
 from jaxvideo.hardware import Machine
 from jaxvideo.train.cast import outline_cast
 from jaxvideo.train.config import RunConfig
