@@ -1,12 +1,9 @@
-import functools
 import importlib.util
 import io
 import json
 import shutil
 import sys
-import weakref
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -23,78 +20,7 @@ from jaxvideo.runs import open_model
 from tests.data.files import make_row, save_rows, save_tfds
 from tests.media.clips import gradient, numbered, save_audio, save_clip
 from tests.oracles import relative_error, write_random_i2v_a14b
-
-
-class CountingModel:
-    """Stands in for the two networks, and records what they were asked to do."""
-
-    def __init__(self, family):
-        self.folder, self.geometry, self.denormalise = family.folder, family.geometry, family.denormalise
-        self.image_input, self.audio, self.load_audio_codec = family.image_input, None, family.load_audio_codec
-        self.text_length, self.text_width, self.audio_text_width = family.text_length, family.text_width, 0
-        self.signature = functools.cache(family.signature)
-        self.loaded, self.captions, self.clips, self.fail_at = [], [], 0, None
-        self._text_encoder = lambda: None
-
-    def load_text_encoder(self, dtype):
-        def encode(captions):
-            self.captions += captions
-            return [np.full((1, 24), len(caption), np.float32) for caption in captions]
-
-        self.loaded.append(("text", dtype))
-        self._text_encoder = weakref.ref(encode)
-        return encode
-
-    def load_autoencoder(self, dtype):
-        assert self._text_encoder() is None
-        self.loaded.append(("vae", dtype))
-        return self
-
-    def encode(self, frames):
-        self.clips += 1
-        if self.clips == self.fail_at:
-            raise KeyboardInterrupt
-        return np.full(self.geometry.latent_shape(*frames.shape[:3]), frames.mean(), np.float32)
-
-
-@pytest.fixture
-def model(wan_folder, monkeypatch):
-    counting = CountingModel(run.open_model(wan_folder)[0])
-    defaults = SimpleNamespace(num_frames=17, height=48, width=80, fps=16)
-    monkeypatch.setattr(run, "open_model", lambda _: (counting, defaults))
-    return counting
-
-
-@pytest.fixture
-def clips(tmp_path):
-    for number in range(4):
-        add_clip(tmp_path / "clips" / f"{number}.mp4", numbered(5) + 40 * number, f"caption {number}")
-    return tmp_path / "clips"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-def add_clip(path, frames, caption="a cat", **options):
-    save_clip(path, frames, **options).with_suffix(".txt").write_text(caption)
-
-
-def report(out):
-    return {line["file"]: line for line in map(json.loads, (out / "report.jsonl").read_text().splitlines())}
-
-
-def statuses(out):
-    return {file: line["status"] for file, line in report(out).items()}
-
-
-def ids(out):
-    return sorted(row["id"] for row in open_dataset(out))
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.glob("[!.]*")}
+from tests.preprocessing.helpers import add_clip, contents, ids, report, statuses
 
 
 def test_real_footage_is_stored_as_diffusers_encodes_it(wan_folder, tmp_path, out):
@@ -335,7 +261,7 @@ def test_validation_prompts_keep_their_order_and_settings(model, wan_folder, tmp
     entries = [
         {"caption": "a dog", "num_inference_steps": 8, "image_path": "first.png"},
         {"caption": "a kitten", "guidance_scale": 2.5, "negative_prompt": "blurred"},
-        {"caption": "a dog", "seed": 2**32 - 1},
+        {"caption": "a dog", "seed": 2**32 - 1, "solver": "euler", "timesteps": [1000, 937.5]},
     ]
     (source := Path("prompts.json")).write_text(json.dumps({"data": entries}))
     for _ in range(2):
