@@ -8,10 +8,10 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import platformdirs
 from tqdm.auto import tqdm
 
 from jaxvideo.errors import InputError
+from jaxvideo.process import cache_root
 from jaxvideo.storage import AnyPath, Stamp, write_atomically
 
 _VERSION = 3
@@ -24,7 +24,7 @@ def learn_once(root: AnyPath, topic: str, files: Mapping[str, Stamp], learn: Cal
     An answer must be JSON, and None is not kept.
     """
     name = hashlib.sha256(os.fsencode(root.resolve())).hexdigest()[:32]
-    cache = platformdirs.user_cache_path("jaxvideo") / f"datasets-{_VERSION}" / f"{name}-{topic}.json"
+    cache = cache_root() / f"datasets-{_VERSION}" / f"{name}-{topic}.json"
     try:
         earlier = json.loads(cache.read_bytes())
     except (OSError, ValueError):

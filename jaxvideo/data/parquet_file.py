@@ -54,9 +54,9 @@ def index_file(path: AnyPath, read_rows: bool = False) -> Index:
         with source, open_rows(source) as file:
             rows, columns, stored = file.metadata.num_rows, file.schema_arrow.names, file.metadata.metadata or {}
             cells = file.read(["id", "fps", *(f"{name}_shape" for name in BATCHED)], use_threads=False).to_pydict()
-            digests = stored.get(DIGESTS_KEY.encode(), b"").decode(errors="replace")
-            if len(digests) != DIGEST_LENGTH * rows or not re.fullmatch("[0-9a-f]*", digests):
-                digests = _read_digests(file) if read_rows else None
+            digests = _recorded_digests(file.metadata)
+            if digests is None and read_rows:
+                digests = _read_digests(file)
     except UNREADABLE as error:
         raise unreadable(path, error) from error
     metadata = {key: stored[key.encode()].decode(errors="replace") for key in PROVENANCE_KEYS if key.encode() in stored}
@@ -83,6 +83,18 @@ def read_footer(path: AnyPath) -> pq.FileMetaData:
 def open_rows(source: pa.NativeFile) -> pq.ParquetFile:
     """For reading in order, a page at a time, with checksums."""
     return pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+
+
+def _recorded_digests(footer: pq.FileMetaData) -> str | None:
+    """A program that edits a file may carry its metadata over, so they count only in a file laid out as ours are."""
+    digests = (footer.metadata or {}).get(DIGESTS_KEY.encode(), b"").decode(errors="replace")
+    if len(digests) != DIGEST_LENGTH * footer.num_rows or not re.fullmatch("[0-9a-f]*", digests):
+        return None
+    if not footer.num_rows:
+        return ""
+    chunk = footer.row_group(0).column(0)
+    is_plain = chunk.compression == "UNCOMPRESSED" and not chunk.is_stats_set and not chunk.has_dictionary_page
+    return digests if is_plain and footer.num_row_groups == footer.num_rows else None
 
 
 def _read_digests(file: pq.ParquetFile) -> str | None:

@@ -141,7 +141,8 @@ def open_video(path: Media, legacy: bool = False) -> Generator[tuple[InputContai
         options |= {"framerate": str(path.fps)} if path.fps else {}
     else:
         source = str(Path(path).absolute())
-        options |= {"pattern_type": "none"} if "%" in source else {}
+        if "%" in source and Path(source).suffix.lower() in Image.registered_extensions():
+            options["pattern_type"] = "none"
     try:
         with av.open(source, "r", container_options=options) as container:
             streams = [one for one in container.streams.video if Disposition.attached_pic not in one.disposition]

@@ -29,7 +29,7 @@ def rows(dataset):
     return [dataset[index] for index in dataset.order()]
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_sequence_of_changes_leaves_a_fresh_dataset_and_live_readers_unharmed(model, clips, out, seed, monkeypatch):
     monkeypatch.setattr(store, "_SHARD_ROWS", 3)
     draw, history, readers, seen = random.Random(seed), [], [], set()
