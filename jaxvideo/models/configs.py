@@ -1,6 +1,7 @@
 """A component's config.json as a frozen dataclass."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
 
 from jaxvideo.errors import InputError
@@ -8,15 +9,19 @@ from jaxvideo.errors import InputError
 Config = TypeVar("Config")
 
 
+@dataclass(frozen=True)
 class _Positive:
-    """pydantic's `gt=0` without importing it: the benchmarks build models where it is not installed."""
+    """pydantic's `gt=0, le=most` without importing it: the benchmarks build models where it is not installed."""
+
+    most: int
 
     def __get_pydantic_core_schema__(self, source: type, handler: Any) -> Any:
-        return handler(source) | {"gt": 0, "lt": 2**63}
+        return handler(source) | {"gt": 0, "le": self.most}
 
 
-PositiveInt = Annotated[int, _Positive()]
-PositiveFloat = Annotated[float, _Positive()]
+PositiveInt = Annotated[int, _Positive(2**24)]
+LayerCount = Annotated[int, _Positive(2**10)]
+PositiveFloat = Annotated[float, _Positive(2**62)]
 
 
 def parse_config(kind: type[Config], stored: Mapping[str, Any], file: str) -> Config:

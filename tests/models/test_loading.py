@@ -95,6 +95,8 @@ def test_shards_hold_views_and_bfloat16_faithfully(tmp_path, monkeypatch):
         ("model_index.json", {"boundary_ratio": 0.875}, "transformer_2/config.json"),
         ("transformer/config.json", {"image_dim": 1280}, "Wan 2.1 image-to-video model, which needs CLIP"),
         ("transformer/config.json", {"_class_name": "FluxTransformer2DModel"}, "is a FluxTransformer2DModel"),
+        ("transformer/config.json", {"num_layers": 10**9}, "num_layers: .*1024"),
+        ("transformer/config.json", {"patch_size": [1, 0, 0]}, "patch_size.1: .*greater than 0"),
         ("scheduler/scheduler_config.json", {"solver_order": 3}, "solver_order is 3"),
         ("scheduler/scheduler_config.json", {"_class_name": "DDIMScheduler"}, "DDIMScheduler is not supported"),
     ],

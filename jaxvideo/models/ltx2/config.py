@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from jaxvideo.models.configs import LayerCount, PositiveInt
+
 
 class StreamSize(NamedTuple):
     channels: int
@@ -21,14 +23,14 @@ class TransformerConfig:
     Options that add or drop tensors and are not listed here are refused when the weights are checked.
     """
 
-    num_layers: int = 48
-    in_channels: int = 128
-    num_attention_heads: int = 32
-    attention_head_dim: int = 128
-    audio_in_channels: int = 128
-    audio_num_attention_heads: int = 32
-    audio_attention_head_dim: int = 64
-    caption_channels: int = 3840
+    num_layers: LayerCount = 48
+    in_channels: PositiveInt = 128
+    num_attention_heads: PositiveInt = 32
+    attention_head_dim: PositiveInt = 128
+    audio_in_channels: PositiveInt = 128
+    audio_num_attention_heads: PositiveInt = 32
+    audio_attention_head_dim: PositiveInt = 64
+    caption_channels: PositiveInt = 3840
     use_prompt_embeddings: bool = True
     """Whether the text is projected here, and not by the connectors."""
     gated_attn: bool = False
@@ -39,15 +41,15 @@ class TransformerConfig:
     cross_attn_timestep_scale_multiplier: float = 1000
 
     rope_theta: float = 10000.0
-    vae_scale_factors: tuple[int, int, int] = (8, 32, 32)
+    vae_scale_factors: tuple[PositiveInt, PositiveInt, PositiveInt] = (8, 32, 32)
     causal_offset: int = 1
-    pos_embed_max_pos: int = 20
-    base_height: int = 2048
-    base_width: int = 2048
-    audio_pos_embed_max_pos: int = 20
-    audio_scale_factor: int = 4
-    audio_sampling_rate: int = 16000
-    audio_hop_length: int = 160
+    pos_embed_max_pos: PositiveInt = 20
+    base_height: PositiveInt = 2048
+    base_width: PositiveInt = 2048
+    audio_pos_embed_max_pos: PositiveInt = 20
+    audio_scale_factor: PositiveInt = 4
+    audio_sampling_rate: PositiveInt = 16000
+    audio_hop_length: PositiveInt = 160
 
     rope_type: Literal["split"] = "split"
     rope_double_precision: Literal[True] = True

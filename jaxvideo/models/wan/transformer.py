@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxvideo.attention import Cache, Pattern, View, block_attention, cross_attention, self_attention
+from jaxvideo.models.configs import LayerCount, PositiveInt
 from jaxvideo.models.family import Remat
 from jaxvideo.models.layers import MLP, LayerNorm, Linear, RMSNorm, gelu, standardise
 from jaxvideo.models.matrices import precision_for
@@ -27,15 +28,15 @@ TEXT_LENGTH = 512
 class TransformerConfig:
     """The fields of `transformer/config.json` that shape the network, with diffusers' defaults (Wan 14B)."""
 
-    num_attention_heads: int = 40
-    attention_head_dim: int = 128
-    num_layers: int = 40
-    ffn_dim: int = 13824
-    in_channels: int = 16
-    out_channels: int = 16
-    text_dim: int = 4096
-    freq_dim: int = 256
-    patch_size: tuple[int, int, int] = (1, 2, 2)
+    num_attention_heads: PositiveInt = 40
+    attention_head_dim: PositiveInt = 128
+    num_layers: LayerCount = 40
+    ffn_dim: PositiveInt = 13824
+    in_channels: PositiveInt = 16
+    out_channels: PositiveInt = 16
+    text_dim: PositiveInt = 4096
+    freq_dim: PositiveInt = 256
+    patch_size: tuple[PositiveInt, PositiveInt, PositiveInt] = (1, 2, 2)
     cross_attn_norm: bool = True
     eps: float = 1e-6
 
