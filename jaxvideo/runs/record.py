@@ -13,6 +13,7 @@ from jaxvideo.diffusion import samplers
 from jaxvideo.diffusion.guidance import JointGuidance
 from jaxvideo.diffusion.noise import HORIZON
 from jaxvideo.errors import InputError
+from jaxvideo.media import check_video_size
 from jaxvideo.models.family import Family
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.geometry import LatentGeometry
@@ -226,6 +227,7 @@ class SamplingRecord(Settings):
                 f"{self.num_frames} frames of {self.height} x {self.width} are {tokens:,} tokens, and the most is "
                 f"{_MOST_TOKENS:,}. Use fewer frames or a smaller size."
             )
+        check_video_size(1 if self.causal else self.num_frames, self.height, self.width)
 
     def guidance_of(self, expert: int) -> float:
         return self.guidance_2 if expert and self.guidance_2 is not None else self.guidance

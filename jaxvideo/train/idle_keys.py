@@ -46,7 +46,7 @@ def check_keys_are_used(
     idle = *_of_method(run), *_of_training(run, student), *_of_outputs(run)
     if refused := [f"{key} {lack}" for key, lack in idle if _is_given(run, key) and not is_spared(key)]:
         raise InputError(f"{'; '.join(refused)}. Remove what this run would not use.")
-    if noted := [f"{key} ({why})" for key, why in _only_noted(run) if _is_given(run, key)]:
+    if noted := [f"{key} ({why})" for key, why in _only_noted(run, student) if _is_given(run, key)]:
         logger.info("These keys change nothing in this run: %s.", ", ".join(noted))
 
 
@@ -112,9 +112,13 @@ def _of_outputs(config: RunConfig) -> Idle:
         yield "callbacks.validation.loss_rows", "needs callbacks.validation.data_path"
 
 
-def _only_noted(config: RunConfig) -> Idle:
+def _only_noted(config: RunConfig, student: SamplingRecord) -> Idle:
     """FastVideo's files and the recipes carry these beside the keys that win over them. None bears on the result."""
     training, distributed = config.training, config.training.distributed
+    trained = student.model_copy(update=config.method.sampling(student.shift, 0))
+    if config.callbacks.validation and trained.timesteps:
+        names = "guidance_scale", "sampling_timesteps", *["sampling_steps"] * trained.has_fixed_steps
+        yield from _each("callbacks.validation", names, "a distilled student samples as it trains")
     if "wandb" not in training.tracker.trackers:
         yield from _each("training.tracker", ("project_name", "run_name", "entity"), "wandb is not among the trackers")
     if training.data.global_batch_size:

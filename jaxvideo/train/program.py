@@ -8,7 +8,8 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxvideo.attention import Pattern, sparse_pattern
+from jaxvideo.attention import Pattern, check_kernel_name, sparse_pattern
+from jaxvideo.errors import blaming
 from jaxvideo.hardware import Machine
 from jaxvideo.runs.record import SamplingRecord
 from jaxvideo.sharding import abstract_mesh, make_mesh
@@ -58,6 +59,8 @@ class Program:
         objective = Objective(roles, losses, self.family.normalise, self.dtype, "none", generated)
         last_step = config.training.loop.max_train_steps
         patterns = {name: self._pattern(name, last_step, self.largest_shape) for name in cast}
+        with blaming("training.attention_kernel"):
+            check_kernel_name(config.training.attention_kernel, has_sparse=any(p.is_sparse for p in patterns.values()))
         self.work = Workload(config.training, self.holdings, objective, patterns, self.family, self.largest_shape)
         self.layout = choose_layout(self.work, machine)
         shape = self.layout.data, self.layout.fsdp, self.layout.sequence

@@ -150,7 +150,7 @@ def test_trajectories_are_the_teachers_and_the_loss_pairs_each_state_with_its_ow
     assert relative_error(states[1], x[0]) < 0.01  # bfloat16
 
     rows = {row["id"]: row for row in map(stored.read, range(40))}
-    batch = next(Loader(stored, batch_size=4, seed=5, max_text_length=512).batches())
+    batch = next(Loader(list(stored), batch_size=4, seed=5, max_text_length=512).batches())
     states = np.array([rows[name]["trajectory_latents"] for name in batch.ids], np.float32)
     is_later = np.array(first_draws().uniform_by_block("level", 4, 2)) >= 0.5
     sigma = np.where(is_later, 0.75, 1).astype(np.float32)[:, None, :, None, None]

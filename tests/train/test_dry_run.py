@@ -84,6 +84,7 @@ def test_a_run_written_out_with_all_its_defaults_is_the_same_run(method):
         ({"models.student.frozen_dtype": "int8"}, "all its weights train"),
         ({"models.student.lora": {"rank": 2, "target_modules": "nothing"}}, "match no layer"),
         (DMD2 | {"models.teacher.init_from": "Wan-AI/Wan2.1-T2V-14B-Diffusers"}, "another latent space"),
+        ({"training.attention_kernel": "hopper"}, "training.attention_kernel"),
         ({"training.data.num_frames": 80}, "Use 77 or 81"),
         ({"training.data.num_height": 10**6}, "over the limit"),
         ({"training.distributed.mesh.fsdp": 64}, "splits the batch 64 ways"),
