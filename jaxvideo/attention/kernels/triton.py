@@ -24,6 +24,10 @@ _WARPS = 4
 _STAGES = 2  # a third would overflow the 99 KiB of shared memory that Ada and consumer cards have
 _QUERY_PIECES = 2  # the key gradients take half a part of queries at a step, since a whole one spills registers
 
+Slices = list[Array]
+"""Some tokens of one head, cut into slices of 64 channels. Triton gives each warp whole rows only if no matmul
+is wider than it is tall. Otherwise the softmax and its weights cross between warps, through shared memory."""
+
 
 def sparse_kernel(interpret: bool = False) -> Kernel:
     # JAX never prunes an unused `pallas_call`, as the forward one is under remat, but it does prune an unused `jit`.
@@ -37,11 +41,26 @@ class _Block:
         # Read here, because the interpreter knows a program's ids only outside loops.
         self.part, self.head, self.sample = (pl.program_id(axis) for axis in range(3))
         self._visits, self._counts = visits, counts
+        self.slice_width = ROWS
 
-    def rows(self, ref: Any, part: Array | None = None, count: int = ROWS) -> Any:
-        """A part, by default its own, of [B, tokens, heads, D] or of [B, heads, tokens]."""
-        rows = pl.ds((self.part if part is None else part) * count, count)
-        return ref.at[self.sample, rows, self.head] if len(ref.shape) == 4 else ref.at[self.sample, self.head, rows]
+    def per_token(self, ref: Any, part: Array | None = None, count: int = ROWS) -> Any:
+        """A part, by default its own, of [B, heads, tokens]."""
+        return ref.at[self.sample, self.head, self._rows(part, count)]
+
+    def load(self, ref: Any, part: Array | None = None, count: int = ROWS) -> Slices:
+        """Likewise of [B, tokens, heads, D]."""
+        return [piece[...] for piece in self._slices(ref, part, count)]
+
+    def store(self, ref: Any, values: Slices, scale: Array | float = 1.0) -> None:
+        for piece, value in zip(self._slices(ref, None, ROWS), values, strict=True):
+            piece[...] = (value * scale).astype(ref.dtype)
+
+    def _rows(self, part: Array | None, count: int) -> Any:
+        return pl.ds((self.part if part is None else part) * count, count)
+
+    def _slices(self, ref: Any, part: Array | None, count: int) -> list[Any]:
+        width, rows = min(ref.shape[-1], self.slice_width), self._rows(part, count)
+        return [ref.at[self.sample, rows, self.head, pl.ds(start, width)] for start in range(0, ref.shape[-1], width)]
 
     def walk(self, step: Callable[[Visit, Any], Any], carry: Any, pieces: int = 1) -> Any:
         """Fold `step` over the visits. With `pieces`, each takes that many steps, on parts as many times smaller."""
@@ -68,55 +87,69 @@ def _launch(body: Callable, schedule: Schedule, inputs: Sequence[Array], outputs
 
 
 def _sparse_forward(block: _Block, q_ref: Any, k_ref: Any, v_ref: Any, out_ref: Any, logsumexp_ref: Any) -> None:
-    q = block.rows(q_ref)[...]
+    q, scale = block.load(q_ref), base_two_scale(q_ref.shape[-1])
 
-    def step(visit: Visit, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    def step(visit: Visit, carry: tuple[Slices, Array, Array]) -> tuple[Slices, Array, Array]:
         weighted, total, old_peak = carry
-        k, v = (block.rows(ref, visit.part)[...] for ref in (k_ref, v_ref))
-        logits = jnp.where(jnp.arange(ROWS) < visit.size, _logits(q, k), -jnp.inf)
+        k, v = (block.load(ref, visit.part) for ref in (k_ref, v_ref))
+        logits = jnp.where(jnp.arange(ROWS) < visit.size, _dot_rows(q, k) * scale, -jnp.inf)
         peak = jnp.maximum(old_peak, logits.max(1))
         weights, decay = jnp.exp2(logits - peak[:, None]), jnp.exp2(old_peak - peak)
-        return weighted * decay[:, None] + matmul(weights, v), total * decay + weights.sum(1), peak
+        weighted = _add_weighted([x * decay[:, None] for x in weighted], weights, v)
+        return weighted, total * decay + weights.sum(1), peak
 
     ones = jnp.ones(ROWS, jnp.float32)  # the first keys decay this total to zero, and no keys give no NaN
-    weighted, total, peak = block.walk(step, (jnp.zeros(q.shape, jnp.float32), ones, ones * NO_PEAK))
-    block.rows(out_ref)[...] = (weighted * (1 / total)[:, None]).astype(q.dtype)
-    block.rows(logsumexp_ref)[...] = peak + jnp.log(total) * math.log2(math.e)
+    weighted, total, peak = block.walk(step, (_zeros_like(q), ones, ones * NO_PEAK))
+    block.store(out_ref, weighted, (1 / total)[:, None])
+    block.per_token(logsumexp_ref)[...] = peak + jnp.log(total) * math.log2(math.e)
 
 
-def _sparse_query_gradient(block: _Block, k_ref: Any, v_ref: Any, *refs: Any) -> None:
-    *query_refs, dq_ref = refs
-    q, d_out, logsumexp, delta = (block.rows(ref)[...] for ref in query_refs)
+def _sparse_query_gradient(block: _Block, k_ref: Any, v_ref: Any, q_ref: Any, d_out_ref: Any, *refs: Any) -> None:
+    (*statistics, dq_ref), head_size = refs, q_ref.shape[-1]
+    q, d_out = block.load(q_ref), block.load(d_out_ref)
+    logsumexp, delta = (block.per_token(ref)[...][:, None] for ref in statistics)
 
-    def step(visit: Visit, dq: Array) -> Array:
-        k, v = (block.rows(ref, visit.part)[...] for ref in (k_ref, v_ref))
-        weights = jnp.where(jnp.arange(ROWS) < visit.size, jnp.exp2(_logits(q, k) - logsumexp[:, None]), 0)
-        return dq + matmul(weights * (matmul(d_out, v, transpose_b=True) - delta[:, None]), k)
+    def step(visit: Visit, dq: Slices) -> Slices:
+        k, v = (block.load(ref, visit.part) for ref in (k_ref, v_ref))
+        weights = jnp.exp2(_dot_rows(q, k) * base_two_scale(head_size) - logsumexp)
+        weights = jnp.where(jnp.arange(ROWS) < visit.size, weights, 0)
+        return _add_weighted(dq, weights * (_dot_rows(d_out, v) - delta), k)
 
-    dq = block.walk(step, jnp.zeros(q.shape, jnp.float32))
-    block.rows(dq_ref)[...] = (dq * q.shape[1] ** -0.5).astype(q.dtype)
+    block.store(dq_ref, block.walk(step, _zeros_like(q)), head_size**-0.5)
 
 
 def _sparse_key_gradients(block: _Block, sizes: Any, k_ref: Any, v_ref: Any, *refs: Any) -> None:
     """Works on transposed pairs, keys down and queries across, so that no matmul transposes its left operand."""
-    *query_refs, dk_ref, dv_ref = refs
-    k, v = (block.rows(ref)[...] for ref in (k_ref, v_ref))
+    (q_ref, d_out_ref, *statistics, dk_ref, dv_ref), head_size = refs, k_ref.shape[-1]
+    block.slice_width = head_size  # in narrower slices k and v stay in registers, and the two sums then spill
+    k, v, count = block.load(k_ref), block.load(v_ref), ROWS // _QUERY_PIECES
+
+    def step(visit: Visit, sums: tuple[Slices, Slices]) -> tuple[Slices, Slices]:
+        q, d_out = (block.load(ref, visit.part, count) for ref in (q_ref, d_out_ref))
+        logsumexp, delta = (block.per_token(ref, visit.part, count)[...][None] for ref in statistics)
+        weights = jnp.exp2(_dot_rows(k, q) * base_two_scale(head_size) - logsumexp)
+        d_logits = weights * (_dot_rows(v, d_out) - delta)
+        return _add_weighted(sums[0], d_logits, q), _add_weighted(sums[1], weights, d_out)
+
+    sums = block.walk(step, (_zeros_like(k), _zeros_like(v)), _QUERY_PIECES)
+    # No key's row affects another's, so padding needs no mask until now.
     is_real = jnp.arange(ROWS)[:, None] < sizes[block.sample, block.part]
-
-    def step(visit: Visit, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-        q, d_out, logsumexp, delta = (block.rows(ref, visit.part, ROWS // _QUERY_PIECES)[...] for ref in query_refs)
-        weights = jnp.where(is_real, jnp.exp2(_logits(k, q) - logsumexp[None]), 0)
-        d_logits = weights * (matmul(v, d_out, transpose_b=True) - delta[None])
-        return sums[0] + matmul(d_logits, q), sums[1] + matmul(weights, d_out)
-
-    zeros = jnp.zeros(k.shape, jnp.float32)
-    dk, dv = block.walk(step, (zeros, zeros), _QUERY_PIECES)
-    block.rows(dk_ref)[...] = (dk * k.shape[1] ** -0.5).astype(k.dtype)
-    block.rows(dv_ref)[...] = dv.astype(v.dtype)
+    dk, dv = jax.tree.map(lambda x: jnp.where(is_real, x, 0), sums)
+    block.store(dk_ref, dk, head_size**-0.5)
+    block.store(dv_ref, dv)
 
 
-def _logits(rows: Array, columns: Array) -> Array:
-    return matmul(rows, columns, transpose_b=True) * base_two_scale(rows.shape[1])
+def _dot_rows(a: Slices, b: Slices) -> Array:
+    return functools.reduce(jnp.add, (matmul(x, y, transpose_b=True) for x, y in zip(a, b, strict=True)))
+
+
+def _add_weighted(totals: Slices, weights: Array, values: Slices) -> Slices:
+    weights = weights.astype(values[0].dtype)
+    return [total + matmul(weights, value) for total, value in zip(totals, values, strict=True)]
+
+
+def _zeros_like(slices: Slices) -> Slices:
+    return [jnp.zeros(x.shape, jnp.float32) for x in slices]
 
 
 def _forward(interpret: bool, q: Array, k: Array, v: Array, selection: Selection) -> tuple[Array, Array]:
