@@ -157,6 +157,8 @@ def main(folder: Path, named: list[str]) -> None:
     write_inputs(folder)
     if not named:
         learn_the_clips(folder)
+    if not real:  # the model is so small that compiling it well takes longer than running it badly
+        os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     wanted_metrics, wanted_video = through_kernel(folder, "xla", not real)
     for kernel in named or real or ("triton", "hopper", "tpu"):
         began = time.monotonic()
