@@ -103,7 +103,10 @@ class ParquetDataset(IndexedSource):
     def _sorted_rows(self) -> list[int]:
         """Shorter ids come first, so that clip9 is before clip10."""
         ids = [name for file in self.files for name in file.ids()]
-        rows = np.argsort(self._digests(), kind="stable").tolist()
+        # Digests only break ties, and starting from stored order lets the sort use the runs that it has.
+        rows = (
+            np.argsort(self._digests(), kind="stable").tolist() if len(set(ids)) < len(ids) else list(range(len(ids)))
+        )
         rows.sort(key=ids.__getitem__)
         rows.sort(key=list(map(len, ids)).__getitem__)
         return rows

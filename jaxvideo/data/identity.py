@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -39,10 +39,17 @@ def as_numbers(digests: str) -> np.ndarray:
     return np.frombuffer(bytes.fromhex(digests), "<u8")
 
 
-def fingerprint_of_rows(digests: np.ndarray, *, in_this_order: bool) -> str:
-    """The prefix keeps the two kinds apart from each other, and from version 1's."""
-    prefix, digests = ("sequence", digests) if in_this_order else ("set", np.sort(digests))
-    return f"{prefix}:{hashlib.sha256(digests.data).hexdigest()[:32]}"
+def digest_sum(digests: str) -> int:
+    return int(as_numbers(digests).sum())
+
+
+def set_fingerprint(sums: Iterable[int]) -> str:
+    """Of rows in any order. Each file's `digest_sum` is enough, so opening a dataset need not look at its rows."""
+    return f"set:{sum(sums) % 2**64:016x}"
+
+
+def sequence_fingerprint(digests: str) -> str:
+    return f"sequence:{hashlib.sha256(digests.encode()).hexdigest()[:32]}"
 
 
 def fingerprint_of(description: Any) -> str:

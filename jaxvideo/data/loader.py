@@ -175,11 +175,13 @@ class Loader:
             batches.close()
 
     def _find_buckets(self) -> dict[tuple[Shape, Shape], list[int]]:
-        buckets = defaultdict(list)
+        buckets, cropped = defaultdict(list), {}
         for row, shape in enumerate(self._shapes[LATENT]):
-            if shape and (len(shape) != 4 or 0 in shape):
-                raise self._error(row, f"{LATENT} is {list(shape)}. It must be [channels, frames, height, width].")
-            buckets[self._cropped(shape), self._audio_shape(row)].append(row)
+            if shape not in cropped:
+                if shape and (len(shape) != 4 or 0 in shape):
+                    raise self._error(row, f"{LATENT} is {list(shape)}. It must be [channels, frames, height, width].")
+                cropped[shape] = self._cropped(shape)
+            buckets[cropped[shape], self._audio_shape(row) if self._audio_length else ()].append(row)
         if ((), ()) in buckets and len(buckets) > 1:
             raise self._error(
                 buckets[(), ()][0], f"there is no {LATENT}, but other rows have one. Keep text-only data apart."
@@ -188,7 +190,7 @@ class Loader:
 
     def _find_order(self) -> BatchOrder:
         places, buckets = np.argsort(self.source.order()), map(np.array, self._buckets.values())
-        return BatchOrder([rows[np.argsort(places[rows])].tolist() for rows in buckets], self._batch_size, self._seed)
+        return BatchOrder([rows[np.argsort(places[rows])] for rows in buckets], self._batch_size, self._seed)
 
     def _audio_shape(self, row: int) -> Shape:
         """The part of a row's sound that goes with the frames that are kept; () if none is read."""

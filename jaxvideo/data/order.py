@@ -16,7 +16,7 @@ class BatchOrder:
     would show a model that is updated every k-th step only some of the buckets.
     """
 
-    def __init__(self, buckets: Sequence[Sequence[int]], batch_size: int, seed: int) -> None:
+    def __init__(self, buckets: Sequence[Sequence[int] | np.ndarray], batch_size: int, seed: int) -> None:
         self._buckets = [np.asarray(rows) for rows in buckets]
         self._batch_size, self._seed = batch_size, seed % 2**64
         self._rows = sum(map(len, buckets))

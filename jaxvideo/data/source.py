@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, SupportsIndex
 import numpy as np
 from tqdm.auto import tqdm
 
-from jaxvideo.data.identity import as_numbers, fingerprint_of, fingerprint_of_rows, row_digest
+from jaxvideo.data.identity import fingerprint_of, row_digest, sequence_fingerprint
 from jaxvideo.data.parquet_file import Index, pack_shapes, unpack_shapes
 from jaxvideo.data.schema import (
     BATCHED,
@@ -155,5 +155,5 @@ class ScannedSource(IndexedSource):
         # Version 1 knew rows by their ids and shapes. That is still all there is to rows that differ at each read.
         fingerprint = by_shapes = fingerprint_of([ids, shapes[LATENT], shapes[TEXT]])
         if all(row_digest(self.read(index)) == digest for index, digest in enumerate(digests[:_ROWS_READ_TWICE])):
-            fingerprint = fingerprint_of_rows(as_numbers("".join(digests)), in_this_order=True)
+            fingerprint = sequence_fingerprint("".join(digests))
         return {"fingerprint": fingerprint, "by_shapes": by_shapes, "shapes": packed, "fps": fps}

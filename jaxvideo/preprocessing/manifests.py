@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
@@ -59,7 +60,9 @@ def is_manifest(path: Path) -> bool:
         _refuse_parquet_manifest(path)
         return False
     rows = [row for _, row in _filled(path)]
-    lines = [row for row in rows if isinstance(row, str) and (is_media(row) or _is_merge_line(row))]
+    lines = [
+        row for row in rows if isinstance(row, str) and (is_media(row) or _is_merge_line(row) or _is_table_line(row))
+    ]
     # A prompt may end as a file name does, so one line counts only if there is such a file.
     if 2 * len(lines) > len(rows) or any(_is_file(path.parent, line) for line in lines):
         return True
@@ -73,6 +76,11 @@ def read_manifest(path: Path) -> list[Entry]:
     lines = _filled(path)
     if path.name.lower() == _MERGE or any(_is_merge_line(line) for _, line in lines):
         return [entry for where, line in lines for entry in _merged(path, where, line, finder)]
+    if lines and all(_is_table_line(line) and not is_media(line) for _, line in lines[1:] or lines):
+        raise InputError(
+            f"{path} has a clip and its caption on each line. Save it as .csv or .tsv, with file_name and caption in "
+            "a first row."
+        )
     return _aligned(path, finder)
 
 
@@ -197,6 +205,10 @@ def _refuse_parquet_manifest(path: Path) -> None:
             f"{path} lists clips in its column {files[0]}, and parquet manifests are not read. Save it as jsonl or "
             "csv, with the clips as files."
         )
+
+
+def _is_table_line(line: str) -> bool:
+    return is_media(re.split("[,;|\t]", line)[0])
 
 
 def _is_merge_line(row: Any) -> bool:

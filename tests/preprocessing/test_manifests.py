@@ -88,6 +88,7 @@ def test_entries_that_cannot_be_used_are_named(tmp_path):
         ({"videos.txt": "a.mp4\nb.mp4\nc.mp4", "caption.txt": "a\n\nc\nd"}, "caption.txt, line 2 is blank"),
         ({"videos.txt": FORMS["videos.txt"]}, "prompt.txt"),
         ({"videos.txt": FORMS["videos.txt"], "prompt.txt": "one\n"}, "2 clips, but .* has 1 captions"),
+        ({"videos.txt": "a.mp4|a cat\nb.mp4|a dog\n"}, "Save it as .csv"),
         ({"merge.txt": "videos"}, "a comma and a .json"),
         ({"merge.txt": "videos,gone.json"}, "names gone.json"),
     ],
@@ -117,6 +118,7 @@ def test_prompts_are_not_taken_for_a_manifest(tmp_path, name, text):
         ("a.jsonl", '{"caption": "a cat", "image_path": "a.png"}'),
         ("a.csv", "caption,clip\na cat,\na dog,\na bird,gone.mp4\n"),
         ("a.csv", "caption,video\na cat,0001\n"),
+        ("a.txt", "a.mp4|a cat\nb.mp4|a dog\n"),
         ("a.txt", "one\ntwo\nvideos/a.mp4\n"),
     ],
 )
