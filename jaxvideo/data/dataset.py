@@ -17,7 +17,7 @@ import numpy as np
 from jaxvideo.data import tfds
 from jaxvideo.data.cache import learn_once
 from jaxvideo.data.embeddings import read_encoders
-from jaxvideo.data.identity import as_numbers, fingerprint_of, fingerprint_of_rows
+from jaxvideo.data.identity import as_numbers, fingerprint_of, sequence_fingerprint, set_fingerprint
 from jaxvideo.data.parquet_file import FileChangedError, Index, ParquetFile, index_file
 from jaxvideo.data.paths import ASIDE, ASIDE_SUFFIX, SETTINGS, DataPath, root_repeats, training_files
 from jaxvideo.data.schema import BATCHED, SPLIT_KEY, VERSION_KEY
@@ -54,7 +54,7 @@ class ParquetDataset(IndexedSource):
         self._has_digests = self._is_sorted = all(file.digests is not None for file in self.files)
         self._is_continued = False
         if self._has_digests:
-            self.fingerprint = fingerprint_of_rows(self._digests(), in_this_order=False)
+            self.fingerprint = set_fingerprint(file.digest_sum for file in self.files)
         else:
             self.fingerprint = fingerprint_of(self._layouts)
 
@@ -71,7 +71,7 @@ class ParquetDataset(IndexedSource):
             return True
         if not self._has_digests or (self._is_continued and self._is_sorted):
             return False
-        in_stored_order = fingerprint_of_rows(self._digests(), in_this_order=True)
+        in_stored_order = sequence_fingerprint(self._digests())
         if matches := fingerprint in (in_stored_order, fingerprint_of(self._layouts)):
             self.fingerprint, self._is_sorted = in_stored_order, False
         return matches
@@ -96,17 +96,17 @@ class ParquetDataset(IndexedSource):
         file, row = self._find(index)
         return file.locate(row)
 
-    def _digests(self) -> np.ndarray:
-        return as_numbers("".join(file.digests or "" for file in self.files))
+    def _digests(self) -> str:
+        return "".join(file.digests or "" for file in self.files)
 
     @functools.cached_property
     def _sorted_rows(self) -> list[int]:
         """Shorter ids come first, so that clip9 is before clip10."""
         ids = [name for file in self.files for name in file.ids()]
         # Digests only break ties, and starting from stored order lets the sort use the runs that it has.
-        rows = (
-            np.argsort(self._digests(), kind="stable").tolist() if len(set(ids)) < len(ids) else list(range(len(ids)))
-        )
+        rows = list(range(len(ids)))
+        if len(set(ids)) < len(ids):
+            rows = np.argsort(as_numbers(self._digests()), kind="stable").tolist()
         rows.sort(key=ids.__getitem__)
         rows.sort(key=list(map(len, ids)).__getitem__)
         return rows

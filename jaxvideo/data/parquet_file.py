@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxvideo.data.identity import DIGEST_LENGTH, cells_digest, fingerprint_of
+from jaxvideo.data.identity import DIGEST_LENGTH, cells_digest, digest_sum, fingerprint_of
 from jaxvideo.data.pages import PagedColumn
 from jaxvideo.data.schema import (
     BATCHED,
@@ -72,7 +72,7 @@ def index_file(path: AnyPath, read_rows: bool = False) -> Index:
     fps = list(map(frame_rate, cells.get("fps", [None] * rows)))
     ids = "|".join(str(name).replace("|", "/") for name in cells.get("id", [""] * rows))
     index = {"stamp": stamp, "rows": rows, "columns": columns, "metadata": metadata, "shapes": packed, "fps": fps}
-    return index | {"ids": ids, "digests": digests}
+    return index | {"ids": ids, "digests": digests, "digest_sum": digest_sum(digests or "")}
 
 
 def read_footer(path: AnyPath) -> pq.FileMetaData:
@@ -134,6 +134,7 @@ class ParquetFile:
     def __init__(self, path: AnyPath, index: Index) -> None:
         self.path, (self.size, self._version), self._rows = path, index["stamp"], index["rows"]
         self.digests: str | None = index["digests"]
+        self.digest_sum: int = index["digest_sum"]
         self._ids: str = index["ids"]
         self.metadata: dict[str, str] = index["metadata"]
         self.first_size = int(self.metadata.get(FIRST_SIZE_KEY, self.size))
