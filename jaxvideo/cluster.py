@@ -1,21 +1,22 @@
 """Several hosts that run one command: joining them, and the little that they must tell each other."""
 
+import contextlib
 import importlib.util
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.typing import ArrayLike
+from numpy.typing import ArrayLike
 
 from jaxvideo import process
-from jaxvideo.errors import InputError
+from jaxvideo.errors import InputError, ResourceError
 
 _EXPLICIT = {"coordinator_address": "JAX_COORDINATOR_ADDRESS", "num_processes": "JAX_NUM_PROCESSES"}
 _EXPLICIT |= {"process_id": "JAX_PROCESS_ID"}
@@ -115,6 +116,18 @@ def from_each_host(number: int) -> list[int]:
 def leader_says(number: int) -> int:
     """For a choice that rests on files, which each host may see differently."""
     return from_each_host(number)[0]
+
+
+@contextlib.contextmanager
+def failing_together(work: str) -> Generator[None]:
+    """If the block fails on any host, it fails on all, so that none goes on alone. It must hold no collective."""
+    try:
+        yield
+    except Exception as error:
+        from_each_host(2 if isinstance(error, InputError) else 1)
+        raise
+    if worst := max(from_each_host(0)):
+        raise (InputError if worst == 2 else ResourceError)(f"Another host could not {work}. Its log says why.")
 
 
 def to_host(array: jax.Array) -> Any:

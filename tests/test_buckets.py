@@ -6,6 +6,7 @@ import random
 import time
 from pathlib import Path
 
+import aiohttp
 import fsspec
 import jax
 import numpy as np
@@ -16,11 +17,12 @@ from safetensors.numpy import load, save
 import jaxvideo
 from jaxvideo import cli
 from jaxvideo.data import open_dataset, open_writer
-from jaxvideo.errors import InputError
+from jaxvideo.errors import InputError, ResourceError
 from jaxvideo.models.blueprint import STACKED
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.runs import open_model, outbox
-from jaxvideo.runs.checkpoints import Checkpoint, CheckpointWriter
+from jaxvideo.runs.checkpoint_writer import CheckpointWriter
+from jaxvideo.runs.checkpoints import Checkpoint
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.storage import LockedError, bucket, locate, lock, open_file, stamps, write_atomically
 from tests.cloud_storage import CloudStorage
@@ -170,7 +172,7 @@ def test_an_export_that_breaks_off_cannot_be_opened_and_a_rerun_matches_the_one_
     cloud.refuses = lambda method, name: method == "POST" and name == f"export/{WEIGHTS}"
     with pytest.raises(InputError, match="Access denied"):
         in_bucket.export("gs://bkt/export")
-    with pytest.raises(InputError, match="not a whole diffusers model"):
+    with pytest.raises(InputError, match="gs://bkt/export.* (has no model_index.json|has not finished)"):
         open_model("gs://bkt/export")
     cloud.refuses = lambda method, name: False
     jaxvideo.export("gs://bkt/run", "gs://bkt/export")
@@ -193,9 +195,27 @@ def test_a_lora_in_a_bucket_changes_the_weights_by_its_product(cloud):
     np.testing.assert_allclose(weights[name.replace(".0.", STACKED) + ".weight"][0], base + 1.5 * up @ down, atol=1e-5)
 
 
-def test_generate_refuses_a_bucket_for_its_videos():
-    with pytest.raises(InputError, match="cannot be in a bucket, as gs://bkt/videos/0000-a.mp4 is"):
-        cli.execute(["generate", "--model=tiny-wan", "--prompt=a", "--output=gs://bkt/videos"])
+def test_generate_writes_its_videos_to_a_bucket(cloud):
+    size = ["--num-frames=5", "--height=16", "--width=16", "--steps=1", "--guidance=1"]
+    cli.execute(["generate", "--model=tiny-wan", "--prompt=a", "--output=gs://bkt/videos", *size])
+    assert {name: data[4:8] for name, data in cloud.below("videos").items()} == {"0000-a.mp4": b"ftyp"}
+
+
+def test_a_run_may_have_a_pattern_in_its_name_but_not_what_ends_a_url(cloud, runs):
+    run = fit("tiny-wan", "gs://bkt/data", "gs://bkt/exp[1] *%41/run", 1)
+    assert Checkpoint.at(run.path).files.has_checksums
+    with pytest.raises(InputError, match="Checkpoints cannot be in gs://bkt/run#2/checkpoints"):
+        fit("tiny-wan", "gs://bkt/data", "gs://bkt/run#2", 1)
+
+
+def test_a_network_fault_is_not_bad_input(cloud, monkeypatch):
+    def fail(*_, **__):
+        raise aiohttp.ServerDisconnectedError
+
+    (path := locate("gs://bkt/model/model_index.json")).stored()
+    monkeypatch.setattr(fsspec.filesystem("gcs"), "cat_file", fail)
+    with pytest.raises(ResourceError, match="The network or the service failed for gs://bkt/model/model_index.json"):
+        path.read_bytes()
 
 
 def test_a_folder_with_other_files_is_neither_a_run_nor_an_export(cloud, runs):

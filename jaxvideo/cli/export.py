@@ -6,7 +6,7 @@ import jaxvideo
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--run", required=True, metavar="RUN", help="a run folder")
+    parser.add_argument("--run", required=True, metavar="RUN", help="a run folder, or its checkpoints/N")
     parser.add_argument("--output", required=True, metavar="DIR")
     parser.add_argument("--step", type=int, metavar="N", help="default: the newest checkpoint")
     parser.add_argument("--weights", choices=("ema", "live"), help="default: the EMA once it exists")

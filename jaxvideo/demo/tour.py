@@ -15,7 +15,7 @@ from jaxvideo.demo.evaluation import Sampler, Scores, contact_sheet, judge_new_c
 from jaxvideo.errors import InputError
 from jaxvideo.inference.pipeline import Pipeline
 from jaxvideo.media import write_image
-from jaxvideo.storage.files import check_writable
+from jaxvideo.storage import check_writable
 from jaxvideo.train.config_file import load_config, recipes
 
 logger = logging.getLogger(__name__)

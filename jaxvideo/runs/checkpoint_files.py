@@ -19,10 +19,10 @@ from jax.typing import DTypeLike
 from zlib_ng import zlib_ng
 
 from jaxvideo.errors import DamageError, InputError, ResourceError
+from jaxvideo.runs.folder import METADATA
 from jaxvideo.storage import AnyPath, storage_of
 
 CHECKSUMS = "checksums.json"
-METADATA = "_CHECKPOINT_METADATA"
 
 _HEADER = "/zarr.json"
 _READERS = 8

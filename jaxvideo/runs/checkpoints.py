@@ -1,33 +1,27 @@
 """Training checkpoints: orbax trees of {role: {part: {tensor name: array}}}, and a few facts beside them."""
 
-import contextlib
-from collections.abc import Generator, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
-from orbax.checkpoint import v1 as ocp
 
-from jaxvideo import cluster
-from jaxvideo.errors import InputError, blaming
+from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.family import Origin
 from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.tensors import Shapes
-from jaxvideo.runs import retention
 from jaxvideo.runs.checkpoint_files import CheckpointFiles
-from jaxvideo.runs.folder import RunFolder
+from jaxvideo.runs.folder import RunFolder, is_checkpoint
 from jaxvideo.runs.record import SamplingRecord, check_version
 from jaxvideo.sharding import weight_sharding
 from jaxvideo.storage import AnyPath
 
-VERSION = 1
-TIMED_KEPT = 2
+VERSION = 2
 STUDENTS = ("student", "student_2")
 """The roles that hold the trained model's experts."""
 
@@ -56,18 +50,47 @@ class Facts:
     """`runs.pin(family)` of each role whose frozen weights the checkpoint leaves out."""
     attention_kernels: dict[str, str] = field(default_factory=dict)
     """The backend that ran each attention call on an accelerator, so that a resume takes the same ones."""
+    # Version 1 has none of the rest.
+    config: dict[str, Any] | None = None
+    """The run's settings with every default filled in. Unlike config.yaml, nobody edits them."""
+    resumed_from: str | None = None
+    """The checkpoint that `resume_from_checkpoint` led to."""
+    run_path: str | None = None
+    """Where the run was, by which to find models that have moved together with it."""
+    started_from: dict[str, Origin] = field(default_factory=dict)
+    """Like `origins`, for the other roles. A run has no step or fingerprint here, since any of its steps serves."""
+    base_configs: dict[str, Any] = field(default_factory=dict)
+    """Of a LoRA, the config files of `base_model`, which are all that its export needs of that."""
 
 
 class Checkpoint:
     """A complete checkpoint, for reading."""
 
     def __init__(self, path: AnyPath) -> None:
-        self.path = path.resolve()
+        self.path, self.run = path.resolve(), RunFolder(path.absolute().parent.parent)
         self.files = CheckpointFiles(self.path)
         stored = self.files.custom_metadata
         check_version(stored, VERSION, path)
         self.facts = parse_config(Facts, stored, str(path))
         self.record = SamplingRecord.from_stored(self.facts.sampling, path)
+
+    @classmethod
+    def find(cls, path: AnyPath, step: int | None = None) -> "Checkpoint | None":
+        """Of a run, `RUN/checkpoints/N` or a copy of that folder. None if `path` is none of these."""
+        if found := RunFolder.find(path):
+            run, named = found
+            checkpoint = cls.of(run, step if named is None else named)
+        elif is_checkpoint(path):
+            checkpoint = cls(path)
+        else:
+            return None
+        if step not in (None, checkpoint.facts.step):
+            raise InputError(f"{path} is step {checkpoint.facts.step}, not {step}. Give the run's folder with a step.")
+        return checkpoint
+
+    @classmethod
+    def at(cls, path: AnyPath, step: int | None = None) -> "Checkpoint":
+        return cls.find(path, step) or cls.of(RunFolder(path), step)
 
     @classmethod
     def of(cls, run: RunFolder, step: int | None = None) -> "Checkpoint":
@@ -81,8 +104,9 @@ class Checkpoint:
         return cls(run.checkpoints / str(steps[-1] if step is None else step))
 
     def base_model(self) -> ModelFolder:
-        with blaming(f"{self.path} needs the VAE and text encoder of the model that it began from"):
-            return ModelFolder.find(self.facts.base_model, self.facts.base_revision)
+        from jaxvideo.runs.opening import base_model
+
+        return base_model(self)
 
     def restore_onto(self, shardings: Mapping[str, Any]) -> Any:
         """Read the tensors that a tree of shardings names, each straight into its shards."""
@@ -127,69 +151,3 @@ class CheckpointWeights:
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each in turn, on the host, without touching a device."""
         return ((name, self._files.read(self._prefix + name)) for name in self.shapes)
-
-
-class CheckpointWriter:
-    """Saves in the background, on every host. An old checkpoint goes only once a newer one is complete."""
-
-    def __init__(self, run: RunFolder, scheduled_kept: int) -> None:
-        self._folder, self._scheduled_kept = run.checkpoints.resolve(), scheduled_kept
-        self._run = run
-        self._facts = {step: Checkpoint(self._folder / str(step)).facts for step in run.steps()}
-        self._finisher = ThreadPoolExecutor(1)
-        self._saving: Future[None] | None = None
-        if cluster.is_leader():
-            retention.refuse_foreign(self._folder, list(self._facts))
-        self._remove_leftovers()
-        cluster.wait_for_all()
-
-    def save(self, tree: Any, facts: Facts) -> None:
-        """Returns once the tensors are copied to the host, so the next step may donate them."""
-        self._wait()
-        stored: dict[str, Any] = {"version": VERSION} | asdict(facts)
-        with self._failure_explained(facts.step):
-            if cluster.is_leader():
-                self._run.outbox.flush(self._run.metrics_file.name)  # or a resume would leave a gap in them
-                retention.announce(self._folder / str(facts.step))
-            written = ocp.save_async(str(self._folder / str(facts.step)), tree, custom_metadata=stored)
-        self._saving = self._finisher.submit(self._finish, written, facts)
-
-    def close(self) -> None:
-        with self._finisher:
-            self._wait()
-
-    def _wait(self) -> None:
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
-
-    def _finish(self, written: Any, facts: Facts) -> None:
-        with self._failure_explained(facts.step):
-            written.result()
-        self._facts[facts.step] = facts
-        steps = sorted(self._facts)
-        kept = [step for step in steps if self._facts[step].timed][-TIMED_KEPT:]
-        kept += [step for step in steps if not self._facts[step].timed][-self._scheduled_kept :]  # 0 keeps them all
-        kept += [step for step in steps if self._facts[step].healthy][-1:]
-        for step in set(steps) - set(kept):
-            del self._facts[step]
-            if cluster.is_leader():
-                retention.retire(self._folder / str(step), newest=self._folder / str(facts.step))
-        self._remove_leftovers()
-
-    @contextlib.contextmanager
-    def _failure_explained(self, step: int) -> Generator[None]:
-        try:
-            yield
-        except Exception as error:  # orbax re-raises write failures as bare Exception
-            with contextlib.suppress(InputError):  # the bucket may be out of reach
-                self._remove_leftovers()
-            cause = str(error).strip().partition("\n")[0].partition(" [")[0]
-            raise InputError(
-                f"Cannot save step {step} to {self._folder} ({cause}). The checkpoints before it are intact. "
-                "If the disk is full, free some space; the same command then resumes."
-            ) from error
-
-    def _remove_leftovers(self) -> None:
-        if cluster.is_leader():
-            retention.remove_leftovers(self._folder)

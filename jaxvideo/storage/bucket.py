@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import filelock
 
 from jaxvideo.errors import InputError, ResourceError
+from jaxvideo.process import cache_root
 from jaxvideo.storage.bucket_path import BucketPath, Stored, in_parallel
 from jaxvideo.storage.disk import Disk
 from jaxvideo.storage.interface import UNFINISHED, LockedError, Stamp, not_empty, reporting_full_disk
@@ -49,9 +50,12 @@ class Bucket:
 
         return pa.PythonFile(path.reader(stored := path.stored()), "r"), stored.stamp
 
+    def orbax_path(self, folder: BucketPath) -> BucketPath:
+        if found := re.search(r"[#?\\\t\r\n]|gs:/", f"{folder.key}/"):  # orbax parses the path as a URL
+            raise InputError(f"Checkpoints cannot be in {folder}, whose name holds {found[0]!r}. Choose another name.")
+        return folder
+
     def tensorstore_spec(self, folder: BucketPath) -> dict[str, str]:
-        if cut := re.search(r"[#?\t\r\n]", str(folder.key)):  # orbax parses the path as a URL, which ends there
-            raise InputError(f"Checkpoints cannot be in {folder}, whose name holds {cut[0]!r}. Choose another name.")
         return {"driver": "gcs", "bucket": folder.bucket, "path": f"{folder.key}/"}
 
     def local(self, path: BucketPath, wanted: Callable[[str], bool]) -> Path:
@@ -171,9 +175,7 @@ class Bucket:
 
 def cache_folder(path: os.PathLike[str]) -> Path:
     """This machine's own place for what belongs to `path`."""
-    import platformdirs  # late, since the benchmarks run on images without it
-
-    return platformdirs.user_cache_path("jaxvideo") / "buckets" / _digest(path)
+    return cache_root() / "buckets" / _digest(path)
 
 
 def _digest(path: os.PathLike[str]) -> str:

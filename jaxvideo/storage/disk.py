@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
 import threading
@@ -17,6 +18,7 @@ from typing import TYPE_CHECKING
 import filelock
 
 from jaxvideo.errors import DiskFullError, InputError
+from jaxvideo.process import cache_root
 from jaxvideo.storage.interface import PARTIAL_FILES, UNFINISHED, LockedError, Stamp, not_empty, reporting_full_disk
 
 if TYPE_CHECKING:
@@ -24,6 +26,8 @@ if TYPE_CHECKING:
 
 _STATS_AT_ONCE = 16  # on a network file system each is a round trip
 _MOVING = "moving.json"
+# Orbax takes `gs:/` for a URL. tensorstore takes a backslash for a slash, keeps `.__lock` for itself, and needs UTF-8.
+_MISREAD = re.compile(r"gs:\Z|\\|\.__lock\Z|[\udc80-\udcff]")
 
 
 class Disk:
@@ -62,10 +66,19 @@ class Disk:
 
         return (file := pa.OSFile(os.fsencode(path))), _stamp(os.fstat(file.fileno()))
 
+    def orbax_path(self, folder: Path) -> Path:
+        """A name that would be misread is hidden behind a link in the user's cache."""
+        awkward = (path for path in (folder, *folder.parents) if _MISREAD.search(path.name))
+        if (target := next(awkward, None)) is None:
+            return folder
+        link = cache_root() / "links" / hashlib.sha256(os.fsencode(target)).hexdigest()[:16]
+        with _creating(link), contextlib.suppress(FileExistsError):
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
+        return link / folder.relative_to(target)
+
     def tensorstore_spec(self, folder: Path) -> dict[str, str]:
-        if str(folder).encode(errors="replace") != os.fsencode(folder):
-            raise InputError(f"Checkpoints cannot be in {str(folder)!a}, whose name is not UTF-8. Rename the folder.")
-        return {"driver": "file", "path": f"{folder}/"}
+        return {"driver": "file", "path": f"{self.orbax_path(folder)}/"}
 
     def local(self, path: Path, wanted: Callable[[str], bool]) -> Path:
         return path

@@ -12,7 +12,6 @@ from jaxvideo.errors import InputError
 from jaxvideo.storage.bucket import Bucket
 from jaxvideo.storage.bucket_path import BucketPath
 from jaxvideo.storage.disk import Disk
-from jaxvideo.storage.interface import PARTIAL_FILES as PARTIAL_FILES
 from jaxvideo.storage.interface import UNFINISHED, Stamp, Storage
 
 if TYPE_CHECKING:

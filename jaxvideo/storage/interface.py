@@ -45,8 +45,12 @@ class Storage(Protocol[OwnPath]):
 
     def open_file(self, path: OwnPath, /) -> tuple["pa.NativeFile", Stamp]: ...
 
+    def orbax_path(self, folder: OwnPath, /) -> os.PathLike[str]:
+        """An absolute folder, under a name that orbax can save to. Raises `InputError` if there is none."""
+        ...
+
     def tensorstore_spec(self, folder: OwnPath, /) -> dict[str, str]:
-        """The folder as a key-value store. Refuses a name that orbax could not save a checkpoint under."""
+        """An absolute folder as a key-value store."""
         ...
 
     def local(self, path: OwnPath, wanted: Callable[[str], bool], /) -> Path: ...

@@ -1,5 +1,6 @@
 """`fit`: check everything that can be checked, then train."""
 
+import contextlib
 import logging
 import os
 from dataclasses import dataclass
@@ -11,19 +12,22 @@ from jaxvideo.data import Loader
 from jaxvideo.errors import InputError
 from jaxvideo.inference.pipeline import Pipeline
 from jaxvideo.models.devices import require_accelerator
-from jaxvideo.runs.checkpoints import TIMED_KEPT, Checkpoint
+from jaxvideo.runs.checkpoint_writer import TIMED_KEPT
+from jaxvideo.runs.derived import claim_validation_folder, remove_later_steps
 from jaxvideo.runs.export import export
 from jaxvideo.runs.folder import RunFolder
-from jaxvideo.storage import AnyPath, check_space, local, locate
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import AnyPath, check_space, locate, storage_of, write_atomically
 from jaxvideo.train.batches import open_loader
 from jaxvideo.train.cast import open_cast
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, as_yaml, load_config
 from jaxvideo.train.loop import Loop
+from jaxvideo.train.methods import METHODS
 from jaxvideo.train.methods.base import Method, Setup
+from jaxvideo.train.methods.custom import Custom
 from jaxvideo.train.program import Program
-from jaxvideo.train.resolve import check_same_run, resolve, with_roles
+from jaxvideo.train.resolve import as_begun, resolve, with_roles
+from jaxvideo.train.resuming import ResumePoint, check_hosts_agree, lasting_facts, protect_sources
 from jaxvideo.train.suitability import check_suited
 from jaxvideo.train.trainer import Trainer
 from jaxvideo.train.validation import Validator
@@ -32,11 +36,16 @@ from jaxvideo.train.watch import CollapseWatch
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Run:
-    """A finished run. It reads its folder and holds no device memory."""
+    """A run's folder. It holds no device memory."""
 
     path: AnyPath
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not RunFolder(found := locate(path).absolute()).exists():
+            raise InputError(f"{found} is not a run folder. Give the training.checkpoint.output_dir of a run.")
+        object.__setattr__(self, "path", found)
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -58,77 +67,90 @@ def fit(config: RunConfig, *, dataset: Any = None, method: Method | None = None)
     """
     cluster.start()
     run = RunFolder(locate(config.training.checkpoint.output_dir).absolute())
+    storage_of(run.path).orbax_path(run.checkpoints.resolve())  # refuses a name now, and not at the first save
     run.check_free()
-    origin, checkpoint = _resume_point(config, run)
-    earlier = load_config(local(origin.config_file)) if origin else None
-    method = method or config.method
-    config = with_roles(config, method)
-    cast = open_cast(config, checkpoint.facts if checkpoint else None)
-    require_accelerator(cast["student"].family)
-    check_suited(config, method, cast)
-    data = config.training.data.data_path if dataset is None else dataset
-    loader = open_loader(config, method, cast["student"].family, data)
-    config, record = resolve(config, method, cast, earlier, loader.latent_shapes)
-    if origin and earlier:
-        check_same_run(config, earlier, origin.path)
-    if checkpoint:
-        _check_continues(checkpoint, config, loader)
+    with contextlib.ExitStack() as held:
+        # A run's checkpoints are looked at only under its lock. A new folder is made only once the checks have passed.
+        if is_claimed := cluster.leader_says(run.exists()):
+            held.enter_context(run.claimed())
+        job = _Job(config, run, dataset, method)
+        if not is_claimed:
+            held.enter_context(run.claimed())
+            if cluster.leader_says(run.exists()):
+                raise InputError(f"Another process has started a run in {run.path}. Run this again to resume it.")
+        job.train()
+    return Run(run.path)
 
-    def lay_out(method: Method, loader: Loader) -> tuple[Trainer, Validator | None]:
-        trainer = Trainer(Program(config, method, cast, record, loader.latent_shapes))
-        return trainer, Validator(config.callbacks.validation, trainer, run) if config.callbacks.validation else None
 
-    trainer, validator = lay_out(method, loader)
-    if run.steps()[-1:] != [config.training.loop.max_train_steps]:
-        check_space(run.path, trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run), "checkpoints")
-    # A preparation can take hours, so it comes after every check.
-    with kernel_policy(config.training.attention_kernel):
-        prepared = method.prepare(Setup(config, {}), cast, loader.source)
-    if prepared:
-        loader = open_loader(config, prepared.method, trainer.family, prepared.rows, prepared.latents_per_row)
-        trainer, validator = lay_out(prepared.method, loader)
-    recorded = checkpoint.facts.attention_kernels if checkpoint else None
-    with run.claimed(), kernel_policy(config.training.attention_kernel, recorded=recorded):
-        if cluster.is_leader():
-            write_atomically(run.config_file, as_yaml(as_tree(config)))
-        logger.info("%s\nRun folder %s", trainer.program.summary(), run.path)
-        try:
+class _Job:
+    """Building one makes every check, and writes nothing."""
+
+    def __init__(self, config: RunConfig, run: RunFolder, dataset: Any, method: Method | None) -> None:
+        self._run, self._start = run, (start := ResumePoint.find(config, run))
+        config = as_begun(config, start.earlier)
+        if method is not None:
+            recorded = method if type(method) in METHODS.values() else Custom.describing(method)
+            section = recorded.model_dump(mode="json", by_alias=True, exclude_none=True)
+            config = load_config(as_tree(config) | {"method": section})
+            start.assume_method(section)
+        self._method = method = method or config.method
+        if isinstance(method, Custom):
+            raise method.refusal()
+        config = start.follow_moved_models(with_roles(config, method))
+        self._cast = cast = open_cast(config, start.facts)
+        check_hosts_agree(cast)
+        require_accelerator(cast["student"].family)
+        check_suited(config, method, cast)
+        data = config.training.data.data_path if dataset is None else dataset
+        self._loader = loader = open_loader(config, method, cast["student"].family, data)
+        config, self._record = resolve(config, method, cast, start.earlier, loader.latent_shapes, loader.clip_settings)
+        self._config = config
+        start.check_continues(config, loader)
+        self._trainer, self._validator = self._lay_out(method, loader)
+        if run.steps()[-1:] != [config.training.loop.max_train_steps]:
+            needed = self._trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run)
+            check_space(run.checkpoints, needed, "checkpoints")
+
+    def train(self) -> None:
+        """Call with the run folder claimed."""
+        config, run, checkpoint = self._config, self._run, self._start.checkpoint
+        trainer, validator, loader = self._trainer, self._validator, self._loader
+        frozen = trainer.program.holdings.frozen_facts
+        videos = validator.folder if validator else run.path / "validation"
+        with cluster.failing_together("set up the run folder"):
+            if cluster.is_leader():
+                if videos != run.path / "validation":
+                    claim_validation_folder(videos, run, inherited=self._start.validated_in(videos, run))
+                protect_sources(config, self._cast, frozen, run)
+        # A preparation can take hours, so it comes after every check.
+        with kernel_policy(config.training.attention_kernel):
+            prepared = self._method.prepare(Setup(config, {}), self._cast, loader.source)
+        if prepared:
+            loader = open_loader(config, prepared.method, trainer.family, prepared.rows, prepared.latents_per_row)
+            trainer, validator = self._lay_out(prepared.method, loader)
+        facts = lasting_facts(config, self._cast, frozen, run) | {"resumed_from": self._start.resumed_from}
+        recorded = checkpoint.facts.attention_kernels if checkpoint else None
+        with kernel_policy(config.training.attention_kernel, recorded=recorded), contextlib.ExitStack() as held:
+            held.callback(trainer.release)
+            if cluster.is_leader():
+                write_atomically(run.config_file, as_yaml(as_tree(config)))
+            logger.info("%s\nRun folder %s", trainer.program.summary(), run.path)
             if validator:
                 validator.encode_prompts()
             if checkpoint:
                 logger.info("Resuming after step %d.", checkpoint.facts.step)
             trainer.load(checkpoint, loader)
+            if cluster.is_leader():
+                remove_later_steps(run, videos, trainer.step)
             watch = None
             if trainer.program.guidance and config.callbacks.collapse_watch.every_steps:
                 watch = CollapseWatch(trainer, loader, run, healthy=checkpoint is None or checkpoint.facts.healthy)
-            Loop(trainer, loader, run, validator, watch).run()
-        finally:
-            trainer.release()
-    return Run(run.path)
+            Loop(trainer, loader, run, validator, watch, facts).run()
 
-
-def _resume_point(config: RunConfig, run: RunFolder) -> tuple[RunFolder | None, Checkpoint | None]:
-    """The run that this one continues, if any, and its checkpoint, if any. The output folder's own comes first."""
-    if run.steps():
-        return run, Checkpoint.of(run)
-    if (named := config.training.checkpoint.resume_from_checkpoint) not in ("latest", ""):
-        path = locate(named).absolute()
-        one_step = path.name.isdecimal() and path.parent.name == run.checkpoints.name
-        origin = RunFolder(path.parent.parent if one_step else path)
-        return origin, Checkpoint.of(origin, int(path.name) if one_step else None)
-    return run if run.read_metrics() else None, None
-
-
-def _check_continues(checkpoint: Checkpoint, config: RunConfig, loader: Loader) -> None:
-    if checkpoint.facts.data_fingerprint != loader.fingerprint:
-        raise InputError(
-            f"The data has changed since {checkpoint.path} was saved, so its order cannot continue. Restore the data, "
-            "or start a new run with models.student.init_from set to this run's folder."
-        )
-    if checkpoint.facts.step > (last_step := config.training.loop.max_train_steps):
-        raise InputError(
-            f"{checkpoint.path} is past training.loop.max_train_steps ({last_step}). Raise that to train on."
-        )
+    def _lay_out(self, method: Method, loader: Loader) -> tuple[Trainer, Validator | None]:
+        trainer = Trainer(Program(self._config, method, self._cast, self._record, loader.latent_shapes))
+        settings = self._config.callbacks.validation
+        return trainer, Validator(settings, trainer, self._run) if settings else None
 
 
 def _new_checkpoints(config: RunConfig, run: RunFolder) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from jaxvideo import cluster
+from jaxvideo.errors import InputError
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.tracking import Trackers
@@ -31,13 +32,19 @@ class Reporter:
         hidden = cluster.progress_is_hidden()
         self._bar = tqdm(desc="Training", initial=step, total=self._last_step, unit="step", disable=hidden)
         self._logged_at = -math.inf
+        self._unwritten: list[Mapping[str, Any]] = []
         self._step_times: deque[float] = deque(maxlen=20)  # steps that update more roles take longer
         if cluster.is_leader():
             run.rewind_metrics(step)
 
     def step(self, row: Mapping[str, Any]) -> None:
         if cluster.is_leader():
-            self._run.append_metrics(row)
+            self._unwritten.append(row)
+            try:
+                self._write()
+            except (InputError, OSError) as error:
+                if len(self._unwritten) == 1:
+                    logger.warning("Training goes on, and its metrics wait until they can be written. %s", error)
         self._trackers.scalars(row["step"], row)
         self._show(row)
 
@@ -49,7 +56,13 @@ class Reporter:
     def close(self) -> None:
         self._bar.close()
         self._trackers.close()
+        self._write()
         self._run.outbox.flush()
+
+    def _write(self) -> None:
+        if self._unwritten:
+            self._run.append_metrics(*self._unwritten)
+            self._unwritten.clear()
 
     def _show(self, row: Mapping[str, Any]) -> None:
         status = f"loss {row['loss']:.4f}, {row['tokens_per_second']:,.0f} tokens/s, data wait {row['data_wait']:.2f} s"

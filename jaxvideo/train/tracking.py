@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol
 
 from jaxvideo.runs.folder import RunFolder
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import write_atomically
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, as_yaml
 from jaxvideo.train.report import Report

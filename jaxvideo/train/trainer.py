@@ -30,6 +30,8 @@ class StartedStep(NamedTuple):
     """More to log, which the host worked out."""
     tokens: int
     flops: float
+    learners: dict[str, str]
+    """For each role that the step updates, the expert that learns, or the role's own name if all of them do."""
 
 
 class Trainer:
@@ -38,6 +40,8 @@ class Trainer:
         self.config, self.family, self.mesh, self.dtype = program.config, program.family, program.mesh, program.dtype
         self.step = 0
         """Steps done."""
+        self.first_step = 0
+        """Those of them that a checkpoint brought."""
         self.state: State = {}
         self._constants = Constants({})
         self.own_rows = Rows.own_positions(
@@ -57,7 +61,7 @@ class Trainer:
         else:
             stored = checkpoint.restore_onto(_as_stored(self.program.shardings))
             self.state = {name: RoleState(**{"ema": None} | parts) for name, parts in stored.items()}
-            self.step = checkpoint.facts.step
+            self.step = self.first_step = checkpoint.facts.step
 
     def release(self) -> None:
         """Free the devices now, even if a notebook's traceback keeps this object alive."""
@@ -76,15 +80,21 @@ class Trainer:
         self.step = step
 
         known = {"learning_rate": self.program.learning_rate("student", step)}
+        learners = {name: name for name in turns}
         for name, turn in turns.items():
             role = self.program.holdings.roles[name]
             if name != "student":
                 known[f"{name}_learning_rate"] = self.program.learning_rate(name, step)
-            if role.boundary is not None:
-                known[f"{name}_expert"] = 1 + role.experts.index(role.expert_at(turn.timestep))
+            if role.boundary is not None and turn.timestep is not None:
+                learners[name] = role.expert_at(turn.timestep)
+                known[f"{name}_expert"] = 1 + role.experts.index(learners[name])
         rows = self.config.training.global_batch_size
         flops = self.program.objective.flops(turns, controls.patterns, batch.text.shape[1])
-        return StartedStep(metrics, known, rows * controls.patterns["student"].tokens, rows * flops)
+        return StartedStep(metrics, known, rows * controls.patterns["student"].tokens, rows * flops, learners)
+
+    def has_moved(self, expert: str) -> bool:
+        """Whether any update of the whole run has changed its weights."""
+        return bool(self.state[expert].updates)
 
     def held_out_loss(self, batch: Batch, number: int) -> float:
         """The student's loss with its EMA, with noise that depends on `number` alone and every caption kept."""

@@ -14,7 +14,7 @@ from jaxvideo.inference.prompts import Prompt
 from jaxvideo.models.folder import read_json
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.record import SamplingRecord
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import write_atomically
 from jaxvideo.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ import pytest
 from orbax.checkpoint import v1 as ocp
 
 from jaxvideo.data import Loader, open_dataset, open_writer
+from jaxvideo.runs.checkpoints import Checkpoint
 from jaxvideo.runs.folder import RunFolder
 
 KILLS = int(os.environ.get("KILLS", 2))
@@ -93,6 +94,8 @@ def test_two_hosts_train_and_validate_as_one_device_does_and_one_of_them_logs(un
     assert losses(two) == pytest.approx(losses(one), abs=1e-4)
     assert metrics(two)[-1]["validation_loss"] == pytest.approx(metrics(one)[-1]["validation_loss"], abs=1e-4)
     assert mean_gap(*(folder / f"run/validation/{STEPS}/prompt002-steps2-seed0.mp4" for folder in unbroken)) < 1
+    checkpoint = Checkpoint.at(two / "run").files  # each host read back its own share
+    assert json.loads((checkpoint.path / "checksums.json").read_text()) == checkpoint.compute_checksums()
     assert ["Step 1/" in (two / f"host{number}.log").read_text() for number in (0, 1)] == [True, False]
 
 
@@ -181,7 +184,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(train, unbroken, tmp_path):
     hosts = train([tmp_path], 1, "--training.checkpoint.checkpoints_total_limit=1")
     resource.prlimit(hosts.processes[0].pid, resource.RLIMIT_FSIZE, (2**18, 2**18))  # long before its first save
     assert hosts.statuses() == [2], hosts.output()
-    assert "Cannot save step 3" in hosts.output()[0]
+    assert "Cannot save step 3" in hosts.output()[0] and "Traceback" not in hosts.output()[0]
     assert RunFolder(tmp_path / "run").steps() == [2]
     train([tmp_path], 1).succeed()
     assert not list(tmp_path.glob("run/checkpoints/*tmp*"))

@@ -17,7 +17,8 @@ from jaxvideo.models.lora import adapter_shapes
 from jaxvideo.models.matrices import Quantised
 from jaxvideo.models.tensors import TensorFiles
 from jaxvideo.runs import open_model, pin
-from jaxvideo.runs.checkpoints import STUDENTS, CheckpointWriter, Facts
+from jaxvideo.runs.checkpoint_writer import CheckpointWriter
+from jaxvideo.runs.checkpoints import STUDENTS, Facts
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.sharding import make_mesh
 from tests.oracles import CHANNELS, diffusers_video, pixel_gap, random_adapter, write_random_t2v_a14b

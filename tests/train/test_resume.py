@@ -5,12 +5,17 @@ import jax
 import numpy as np
 import pytest
 
+import jaxvideo
 from jaxvideo import InputError
+from jaxvideo.runs import open_model
 from jaxvideo.runs.folder import RunFolder
+from jaxvideo.train import fit as fitting
+from jaxvideo.train.methods.finetune import Finetune
 from jaxvideo.train.trainer import Trainer
 from tests.training import SPARSE, losses, random_rows, snapshot, stored_state, write_rows
 
 STEPS = "training.loop.max_train_steps"
+SOURCE = "training.checkpoint.resume_from_checkpoint"
 
 
 def assert_same_run(run, unbroken):
@@ -53,9 +58,104 @@ def test_a_run_resumes_on_another_mesh(runs, dense_run, stopped):
     assert losses(run) == pytest.approx(losses(dense_run), abs=1e-4)
 
 
-def test_a_new_folder_can_branch_from_a_checkpoint(runs, dense_run, tmp_path):
-    run = runs.fit(tmp_path, {"training.checkpoint.resume_from_checkpoint": str(dense_run.path / "checkpoints/4")})
-    assert losses(run) == losses(dense_run)[4:]
+def test_a_new_folder_can_branch_from_a_checkpoint_and_restart_without_it(runs, dense_run, stopped, tmp_path):
+    runs.fit(tmp_path / "branch", {SOURCE: str(stopped.checkpoints / "4"), STEPS: 5})
+    with pytest.raises(InputError, match="did not begin from there"):
+        runs.fit(tmp_path / "branch", {SOURCE: str(stopped.checkpoints / "2")})
+    shutil.rmtree(stopped.path)
+    assert losses(runs.fit(tmp_path / "branch", {SOURCE: f"{stopped.path}/"})) == losses(dense_run)[4:]
+
+
+def test_the_advice_to_roll_back_works_and_derived_files_follow(runs, dense_run, stopped):
+    exporting = {
+        "callbacks.validation": {"data_path": str(runs.data), "loss_rows": 4, "every_steps": 2, "run_at_start": False},
+        "training.checkpoint.save_inference_checkpoint_on_validation": True,
+        "training.checkpoint.inference_checkpoint_dtype": "float32",
+    }
+    runs.fit(stopped.path, exporting)
+    assert (stopped.path / "inference/6").exists() and (stopped.path / "validation/6").exists()
+    back = exporting | {SOURCE: str(stopped.checkpoints / "2")}
+    back |= {"training.optimizer.learning_rate": 0.1, "training.checkpoint.reset_lr_on_resume": True}
+    with pytest.raises(InputError, match="has trained to step 6.* move the later checkpoints out of"):
+        runs.fit(stopped.path, back)
+    for step in "46":
+        (stopped.checkpoints / step).rename(stopped.path / f"abandoned-{step}")
+    runs.fit(stopped.path, back | {STEPS: 4})
+    run = runs.fit(stopped.path, back | {STEPS: 4})  # the same command still restarts
+    assert [[path.name for path in run.path.glob(f"{name}/[!2]")] for name in ("inference", "validation")] == [
+        ["4"]
+    ] * 2
+    exported = dict(open_model(run.path / "inference/4")[0].experts[0].tensors())["proj_out.weight"]
+    np.testing.assert_array_equal(exported, stored_state(run.path)["ema"]["proj_out.weight"])
+    assert np.abs(exported - stored_state(dense_run.path, 4)["ema"]["proj_out.weight"]).max() > 0.01
+
+
+def test_an_edited_config_yaml_is_compared_with_the_checkpoint(stopped):
+    stopped.config_file.write_text(stopped.config_file.read_text().replace("seed: 5", "seed: 6"))
+    with pytest.raises(InputError, match="training.data.seed was 5 and is 6"):
+        jaxvideo.fit(jaxvideo.load_config(stopped.config_file, {"training.checkpoint.output_dir": str(stopped.path)}))
+
+
+class Mine(Finetune):
+    scale: float = 1.0
+
+
+def test_a_run_knows_a_method_of_the_users_own(runs, stopped, tmp_path):
+    with pytest.raises(InputError, match="method._target_ was finetune and is custom"):
+        runs.fit(stopped.path, method=Mine())
+    run = runs.fit(tmp_path / "mine", {STEPS: 1}, method=Mine())
+    with pytest.raises(InputError, match="method._target_ was custom and is finetune"):
+        runs.fit(run.path)
+    with pytest.raises(InputError, match="method.settings.scale was 1.0 and is 2.0"):
+        runs.fit(run.path, method=Mine(scale=2))
+    stored = jaxvideo.load_config(run.path / "config.yaml", {STEPS: 2})
+    with pytest.raises(InputError, match=r"jaxvideo.fit\(config, method=Mine\("):
+        jaxvideo.fit(stored)
+    assert len(jaxvideo.fit(stored, method=Mine()).metrics) == 2
+
+
+def test_the_checkpoint_is_chosen_under_the_lock(runs, dense_run, stopped, monkeypatch):
+    """The run before this one saves once more as it ends."""
+    claimed = RunFolder.claimed
+
+    def save_then_release(run):
+        (run.checkpoints / "6.orbax-checkpoint-tmp").rename(run.checkpoints / "6")
+        return claimed(run)
+
+    monkeypatch.setattr(RunFolder, "claimed", save_then_release)
+    monkeypatch.setattr(Trainer, "advance", lambda *_: pytest.fail("it went on from step 4"))
+    runs.fit(stopped.path)
+
+
+def test_a_run_that_began_during_the_checks_is_not_overwritten(runs, dense_run, tmp_path, monkeypatch):
+    monkeypatch.setattr(fitting, "check_space", lambda *_: shutil.copytree(dense_run.path, tmp_path / "run"))
+    with pytest.raises(InputError, match="Another process has started a run"):
+        runs.fit(tmp_path / "run")
+
+
+def test_a_project_that_has_moved_exports_and_resumes(runs, dense_run, tmp_path):
+    base = shutil.copytree(runs.model, tmp_path / "old/models/base")
+    runs.fit(tmp_path / "old/runs/a", {"models.student.init_from": str(base), STEPS: 3})
+    run = jaxvideo.Run((tmp_path / "old").rename(tmp_path / "new") / "runs/a")
+    other = run.export(tmp_path / "export")
+    with pytest.raises(InputError, match="models.student.init_from was .*new/models/base and is .*export"):
+        runs.fit(run.path, {"models.student.init_from": str(other)})
+    assert_same_run(runs.fit(run.path, {"models.student.init_from": str(tmp_path / "new/models/base")}), dense_run)
+
+
+def test_a_lora_keeps_the_checkpoint_that_it_stands_on_and_exports_without_it(runs, stopped, tmp_path):
+    lora = {"models.student": {"init_from": str(stopped.path), "lora": {"enable": True, "rank": 2}}, STEPS: 1}
+    run = runs.fit(tmp_path / "lora", lora)
+    thinning = {"training.checkpoint.checkpoints_total_limit": 1}
+    runs.fit(stopped.path, thinning)
+    assert stopped.steps() == [4, 6]
+    merged = run.export(tmp_path / "merged", merge_lora=True)
+    name, weights = "proj_out.weight", dict(open_model(merged)[0].experts[0].tensors())
+    np.testing.assert_array_equal(weights[name], stored_state(stopped.path, 4)["ema"][name])
+    next(stopped.checkpoints.glob("4/used-by-*.txt")).unlink()
+    runs.fit(stopped.path, thinning | {STEPS: 7})
+    assert stopped.steps() == [7]
+    assert (run.export(tmp_path / "adapter") / "lora.safetensors").exists()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +166,7 @@ def test_a_new_folder_can_branch_from_a_checkpoint(runs, dense_run, tmp_path):
         ({"training.data.global_batch_size": 8}, "global_batch_size was 4 and is 8"),
         ({"callbacks.ema": None}, "callbacks.ema.decay was 0.5 and is unset"),
         (SPARSE, "training.vsa.sparsity was 0.0 and is 0.6"),
+        ({SOURCE: "no/such/run"}, "resume_from_checkpoint is no/such/run, .* did not begin from there"),
         ({STEPS: 3}, "past training.loop.max_train_steps"),
     ],
 )

@@ -1,16 +1,22 @@
+import errno
 import json
+import os
 import shutil
 
 import av
+import jax
 import numpy as np
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 from jaxvideo import InputError, Pipeline, preprocess
-from jaxvideo.models.wan.family import WanFamily
-from jaxvideo.train import tracking
+from jaxvideo.models.text import T5TextEncoder
+from jaxvideo.runs.folder import RunFolder
+from jaxvideo.storage import reporting_full_disk
+from jaxvideo.train import tracking, validation
+from jaxvideo.train.methods.finetune import Finetune
 from tests.oracles import pixel_gap
-from tests.training import losses, random_rows, write_rows
+from tests.training import losses, random_rows, snapshot, write_rows
 
 SIZE = {"num_frames": 9, "height": 32, "width": 48}
 TRACKERS = {"training.tracker.trackers": ["wandb", "tensorboard"]}
@@ -94,13 +100,64 @@ def test_a_validation_cut_short_is_done_on_resume(runs, run, settings, tmp_path)
 
 
 def test_encoded_prompts_give_the_same_videos_with_no_text_encoder(runs, run, settings, tmp_path, monkeypatch):
-    validation = settings["callbacks.validation"]
-    preprocess(runs.model, validation["dataset_file"], tmp_path / "prompts.parquet")
-    monkeypatch.setattr(WanFamily, "load_text_encoder", lambda *_: pytest.fail("the text encoder loaded"))
-    encoded = validation | {"dataset_file": str(tmp_path / "prompts.parquet"), "data_path": None}
+    section = settings["callbacks.validation"]
+    preprocess(runs.model, section["dataset_file"], tmp_path / "prompts.parquet")
+    monkeypatch.setattr(T5TextEncoder, "__call__", lambda *_: pytest.fail("the text encoder ran"))
+    encoded = section | {"dataset_file": str(tmp_path / "prompts.parquet"), "data_path": None, "loss_rows": None}
     again = runs.fit(tmp_path / "run", {"callbacks.validation": encoded, "training.loop.max_train_steps": 1})
     video = "validation/0/prompt001-steps1-seed9.mp4"
     assert pixel_gap(frames_of(again.path / video), frames_of(run.path / video)) == 0
+
+
+def test_a_full_disk_for_videos_and_metrics_costs_no_steps(runs, dense_run, settings, tmp_path, monkeypatch, caplog):
+    def fail(path, *_):
+        with reporting_full_disk(path):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    append = RunFolder.append_metrics
+    monkeypatch.setattr(validation, "write_video", fail)
+    monkeypatch.setattr(validation, "write_model", lambda path, *_, **__: fail(path))
+    monkeypatch.setattr(
+        RunFolder, "append_metrics", lambda run, *rows: fail(run.path) if rows[-1]["step"] < 4 else append(run, *rows)
+    )
+    assert losses(runs.fit(tmp_path, settings)) == losses(dense_run)
+    assert "Validation at step 6 is incomplete" in caplog.text and "No space left on device" in caplog.text
+    assert RunFolder(tmp_path).steps() == [6] and not list(tmp_path.glob("validation/*/samples.json"))
+
+
+@pytest.mark.parametrize("part", ["losses", "sample"])
+def test_a_validation_that_crashes_is_raised_once_its_step_is_saved(runs, settings, tmp_path, monkeypatch, part):
+    def fail(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(validation.Validator, part, fail)
+    with pytest.raises(jax.errors.JaxRuntimeError):
+        runs.fit(tmp_path, settings | {"callbacks.validation.run_at_start": False})
+    assert RunFolder(tmp_path).steps() == [2] and len(RunFolder(tmp_path).read_metrics()) == 2
+
+
+def test_one_folder_holds_one_runs_validation_wherever_that_run_moves(runs, settings, tmp_path):
+    def fit(name, steps, folder="videos"):
+        only_loss = {"data_path": str(runs.data), "loss_rows": 4, "output_dir": str(tmp_path / folder)}
+        return runs.fit(tmp_path / name, {"callbacks.validation": only_loss, "training.loop.max_train_steps": steps})
+
+    fit("first", 1).path.rename(tmp_path / "moved")
+    before = snapshot(tmp_path / "videos")
+    with pytest.raises(InputError, match="videos holds the validation of another run, at .*first"):
+        fit("second", 1)
+    assert snapshot(tmp_path / "videos") == before
+    fit("second", 1, "others")
+    fit("moved", 2)
+    assert sorted(path.parent.name for path in tmp_path.glob("videos/*/samples.json")) == ["0", "1", "2"]
+
+
+def test_another_methods_objective_is_not_called_the_validation_loss(runs, tmp_path):
+    class Mine(Finetune):
+        pass
+
+    only_loss = {"callbacks.validation": {"data_path": str(runs.data), "loss_rows": 4}}
+    [row] = runs.fit(tmp_path, only_loss | {"training.loop.max_train_steps": 1}, method=Mine()).metrics
+    assert [key for key in row if key.startswith("validation")] == ["validation_objective"]
 
 
 def test_a_bad_prompt_setting_is_refused_at_the_start(runs, tmp_path):

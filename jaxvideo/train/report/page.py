@@ -11,8 +11,7 @@ from html import escape
 from pathlib import Path
 
 from jaxvideo.runs.folder import RunFolder
-from jaxvideo.storage import locate
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import locate, write_atomically
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, as_yaml
 from jaxvideo.train.report.curves import Curve, chart
@@ -37,8 +36,8 @@ class Report:
         elsewhere = config.callbacks.validation and config.callbacks.validation.output_dir
         self._gallery = Gallery(locate(elsewhere) if elsewhere else run.path / "validation", run.path, resumed_step)
         self._curves: dict[str, Curve] = defaultdict(Curve)
-        if "validation_loss" in (start := self._gallery.index(0)):  # the metrics have no line for step 0
-            self._curves["validation_loss"].add(0, start["validation_loss"])
+        start = self._gallery.index(0)  # the metrics have no line for step 0
+        self._add(0, {name: value for name, value in start.items() if name.startswith("validation_")})
         for row in run.read_metrics():
             if row["step"] <= resumed_step:
                 self._add(row["step"], row)
@@ -66,9 +65,10 @@ class Report:
     def _write(self) -> None:
         self._written_at, config = time.monotonic(), self._config
         learning = sorted(self._curves.keys() - _SPEED, key=lambda name: (name != "loss", "loss" not in name, name))
+        method = getattr(config.method, "name", config.method.target)  # a user's own has a name
         page = self._template.substitute(
             name=escape(self._run.path.name),
-            about=escape(f"{config.method.target} of {config.models.student.init_from}"),
+            about=escape(f"{method} of {config.models.student.init_from}"),
             step=self._step,
             last_step=(last_step := config.training.loop.max_train_steps),
             progress=f"{self._step:,} of {last_step:,}",
