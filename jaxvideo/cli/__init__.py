@@ -39,7 +39,10 @@ def execute(argv: Sequence[str] | None) -> int:
     if extra and arguments.command not in ("plan", "train"):
         parser.error(f"unrecognized arguments: {' '.join(extra)}")
     arguments.overrides = extra
-    return _COMMANDS[arguments.command].run(arguments) or 0
+    from jaxvideo.storage import reporting_full_disk
+
+    with reporting_full_disk(f"a file of `jaxvideo {arguments.command}`"):  # libraries write caches and logs too
+        return _COMMANDS[arguments.command].run(arguments) or 0
 
 
 def _log_to_terminal() -> None:

@@ -124,9 +124,11 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         if not self.metrics_file.exists():
             return []
-        # What follows the last newline is empty, or a line that a kill cut short. A power cut can leave zeros.
-        lines = self.metrics_file.read_bytes().split(b"\n")[:-1]
-        return [self._row(number, line) for number, line in enumerate(lines, 1) if line.strip() and b"\0" not in line]
+        *lines, last = self.metrics_file.read_bytes().split(b"\n")
+        rows = [self._row(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+        with contextlib.suppress(DamageError):  # it is empty, or a kill cut it short, or an editor dropped its newline
+            rows.append(self._row(len(lines) + 1, last))
+        return rows
 
     def append_metrics(self, *rows: Mapping[str, Any]) -> None:
         """All of the lines are added, or none."""

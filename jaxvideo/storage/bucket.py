@@ -107,9 +107,11 @@ class Bucket:
             _remove_listed(output)
         if output.exists():
             raise not_empty(output)
-        stage = Path(tempfile.gettempdir(), f"jaxvideo-{_digest(output)}")
+        stage = Path(tempfile.gettempdir(), f"jaxvideo-{os.getuid()}-{_digest(output)}")
         with contextlib.ExitStack() as held:
             stage.mkdir(mode=0o700, exist_ok=True)
+            if stage.lstat().st_uid != os.getuid():
+                raise InputError(f"{stage} is another user's. Set TMPDIR to a folder of your own.")
             try:
                 held.enter_context(Disk().lock(stage / ".lock"))
             except LockedError:

@@ -13,7 +13,7 @@ from jaxvideo.runs import pin, retention
 from jaxvideo.runs.checkpoints import Checkpoint, Facts
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.runs.opening import find_again, is_gone
-from jaxvideo.storage import AnyPath, local, locate
+from jaxvideo.storage import AnyPath, is_whole, local, locate
 from jaxvideo.train.cast import Cast
 from jaxvideo.train.config import RunConfig
 from jaxvideo.train.config_file import as_tree, load_config, overridden
@@ -45,8 +45,15 @@ class ResumePoint:
                 point._check_source(named, run)
             return point
         if named in _OWN or locate(named).resolve() == run.path.resolve():
-            has_begun = cluster.leader_says(bool(run.read_metrics()))
-            return cls(None, load_config(local(run.config_file)), run.path) if has_begun else cls()
+            if not cluster.leader_says(bool(run.read_metrics())):
+                return cls()
+            earlier = load_config(local(run.config_file))
+            if is_whole(run.exports / str(earlier.training.loop.max_train_steps)):  # a new start would remove it
+                raise InputError(
+                    f"{run.path} holds a finished run with no checkpoint left, and its exports in {run.exports.name}/. "
+                    "Set training.checkpoint.output_dir to a new folder."
+                )
+            return cls(None, earlier, run.path)
         with blaming(_KEY):
             checkpoint = Checkpoint.at(path := locate(named))
             if (step := cluster.leader_says(checkpoint.facts.step)) != checkpoint.facts.step:  # it is still training

@@ -79,7 +79,7 @@ class CollapseWatch:
         self._texts["negative"] = trainer.negative_text
 
         stored: dict[str, Any]
-        if (file := run.path / "collapse_watch.json").exists() and trainer.step:
+        if cluster.leader_says((file := run.path / "collapse_watch.json").exists()) and trainer.step:
             stored = read_json(file)
         else:
             logger.info("Sampling the teacher once, for the collapse watch to compare with.")

@@ -245,5 +245,5 @@ def test_metrics_survive_an_editor_and_a_bad_line_is_named(tmp_path, monkeypatch
     file.write_bytes(file.read_bytes() + b"[1]\n")
     with pytest.raises(InputError, match="metrics.jsonl, line 9, .* Delete that line"):
         Run("full").metrics  # noqa: B018
-    file.write_bytes(file.read_bytes().removesuffix(b"[1]\n"))
+    file.write_bytes(file.read_bytes().removesuffix(b"[1]\n").rstrip())
     assert Run("full").metrics == rows

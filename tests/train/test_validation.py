@@ -99,6 +99,15 @@ def test_a_validation_cut_short_is_done_on_resume(runs, run, settings, tmp_path)
     assert (folder / "validation/6/samples.json").read_text() == (run.path / "validation/6/samples.json").read_text()
 
 
+def test_a_finished_run_without_its_checkpoints_keeps_its_exports(runs, run, settings, tmp_path):
+    folder = shutil.copytree(run.path, tmp_path / "run", ignore=shutil.ignore_patterns("wandb"))
+    for checkpoint in folder.glob("checkpoints/*"):
+        shutil.rmtree(checkpoint)
+    with pytest.raises(InputError, match="finished run with no checkpoint left"):
+        runs.fit(folder, settings)
+    assert (folder / "inference/6/model_index.json").exists()
+
+
 def test_encoded_prompts_give_the_same_videos_with_no_text_encoder(runs, run, settings, tmp_path, monkeypatch):
     section = settings["callbacks.validation"]
     preprocess(runs.model, section["dataset_file"], tmp_path / "prompts.parquet")
