@@ -70,7 +70,6 @@ def repack_precomputed(
     with open_store(output, {"rows": "precomputed"}, family) as store:
         if others := {record["folder"] for record in store.records.values()} - {origin}:
             raise InputError(f"{output} was made from {min(others)}. Give a new output folder.")
-        store.check_encoders()
         store.set_aside({name for name, record in store.records.items() if record["stamp"] != stamps.get(name)})
         new = sorted(samples.keys() - store.records.keys())
         store.add(rows(store.team.share(new)))

@@ -72,9 +72,11 @@ class _Shards:
 class Store:
     """Every host makes the same calls, and knows every shard. Each adds its own rows, and the first does the rest."""
 
-    def __init__(self, folder: AnyPath, team: Team, family: Family, text_only: bool) -> None:
-        self.team, self._folder, self._family, self._text_only = team, folder, family, text_only
-        statistics = None if text_only else latent_statistics(family)
+    def __init__(self, folder: AnyPath, team: Team, family: Family, kind: str) -> None:
+        """`kind` is clips, prompts, or precomputed for rows that another program encoded."""
+        self.team, self._folder, self._family = team, folder, family
+        self._text_only, self._is_encoded_here = kind == "prompts", kind != "precomputed"
+        statistics = None if self._text_only else latent_statistics(family)
         self._normalised = statistics is not None and stores_normalised(*statistics)
         # Zeros and ones would not tell one VAE from another.
         self._statistics = (
@@ -102,7 +104,8 @@ class Store:
     def add(self, rows: Iterable[tuple[Row, Record]]) -> None:
         rows, names, added = iter(rows), self._shards.new_names(self.team.host, self.team.size), {}
         for first in rows:
-            shard, metadata = _one_shard(itertools.chain([first], rows)), {ENCODERS_KEY: self._encoders}
+            shard = _one_shard(itertools.chain([first], rows))
+            metadata = {ENCODERS_KEY: self._encoders} if self._is_encoded_here else {}
             name = next(names)
             added[name] = self._write(self._folder / name, shard, self._statistics | metadata)
         for shards in self.team.gather(added):
@@ -232,7 +235,7 @@ def open_store(folder: AnyPath, settings: Mapping[str, Any], family: Family) -> 
     with claimed(folder, "preprocessing into", "--output"), open_team(folder) as team:
         earlier = _stored_settings(folder)
         settings = {"version": 1 if is_legacy(folder) else VERSION, "model": family.folder.name, **settings}
-        store = Store(folder, team, family, settings["rows"] == "prompts")
+        store = Store(folder, team, family, settings["rows"])
         team.agree(settings, "settings")
         if earlier != settings:
             if earlier and not store.is_empty:
