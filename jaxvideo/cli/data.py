@@ -1,6 +1,7 @@
 """Inspect a dataset, or repack it for the fastest reading."""
 
 import argparse
+from typing import Any
 
 import jaxvideo
 from jaxvideo.cli.options import MODEL_HELP
@@ -34,24 +35,26 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"{arguments.output} holds {jaxvideo.data.repack(arguments.path, arguments.output)} rows.")
         return 0
     from jaxvideo.preprocessing.inspection import inspect
+    from jaxvideo.train.config_file import parse_value
 
-    upcoming = _next_steps(arguments.path, arguments.run, arguments.step) if arguments.run else []
-    found = inspect(arguments.path, arguments.model, arguments.sheet, arguments.overwrite)
+    path = parse_value("training.data.data_path", arguments.path)
+    path = path if isinstance(path, dict | list) else arguments.path
+    upcoming = _next_steps(path, arguments.run, arguments.step) if arguments.run else []
+    found = inspect(path, arguments.model, arguments.sheet, arguments.overwrite)
     print(found, *upcoming, sep="\n")
     return 1 if found.problems else 0
 
 
-def _next_steps(data: str, folder: str, step: int | None) -> list[str]:
+def _next_steps(data: Any, folder: str, step: int | None) -> list[str]:
     from jaxvideo.models.families import open_family
     from jaxvideo.runs.checkpoints import Checkpoint
-    from jaxvideo.runs.folder import RunFolder
+    from jaxvideo.runs.opening import base_model
     from jaxvideo.storage import local, locate
     from jaxvideo.train.batches import open_loader
 
-    run = RunFolder(locate(folder))
-    checkpoint = Checkpoint.of(run, step)
-    config = jaxvideo.load_config(local(run.config_file))
-    loader = open_loader(config, config.method, open_family(checkpoint.base_model()), data)
+    checkpoint = Checkpoint.at(locate(folder), step)
+    config = jaxvideo.load_config(checkpoint.facts.config or local(checkpoint.run.config_file))
+    loader = open_loader(config, config.method, open_family(base_model(checkpoint)), data)
     if not loader.continues(checkpoint.facts.data_fingerprint):
         raise jaxvideo.InputError(f"{data} is not the data that {checkpoint.path} was trained on, or it has changed.")
     done = checkpoint.facts.step

@@ -51,12 +51,12 @@ def index_file(path: AnyPath, read_rows: bool = False) -> Index:
     """Reads the footer, ids, shapes and frame rates. With `read_rows`, all of a file that has no digests."""
     try:
         source, stamp = open_file(path)
-        with source, open_rows(source) as file:
+        with source, pq.ParquetFile(source, page_checksum_verification=True) as file:
             rows, columns, stored = file.metadata.num_rows, file.schema_arrow.names, file.metadata.metadata or {}
             cells = file.read(["id", "fps", *(f"{name}_shape" for name in BATCHED)], use_threads=False).to_pydict()
             digests = _recorded_digests(file.metadata)
             if digests is None and read_rows:
-                digests = _read_digests(file)
+                digests = _read_digests(open_rows(source, file.metadata))
     except UNREADABLE as error:
         raise unreadable(path, error) from error
     metadata = {key: stored[key.encode()].decode(errors="replace") for key in PROVENANCE_KEYS if key.encode() in stored}
@@ -80,9 +80,9 @@ def read_footer(path: AnyPath) -> pq.FileMetaData:
         return pq.read_metadata(file)
 
 
-def open_rows(source: pa.NativeFile) -> pq.ParquetFile:
+def open_rows(source: pa.NativeFile, footer: pq.FileMetaData | None = None) -> pq.ParquetFile:
     """For reading in order, a page at a time, with checksums."""
-    return pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
+    return pq.ParquetFile(source, metadata=footer, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
 
 
 def _recorded_digests(footer: pq.FileMetaData) -> str | None:

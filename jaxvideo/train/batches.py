@@ -26,7 +26,9 @@ def open_loader(config: RunConfig, method: Method, family: Family, data: Any, la
         return audio.length(geometry.clip_size((latent_frames, 1, 1))[0], fps)
 
     settings = config.training.data
-    is_path = isinstance(data, str | Mapping) or (isinstance(data, tuple) and all(isinstance(p, str) for p in data))
+    is_path = isinstance(data, str | Mapping) or (
+        isinstance(data, tuple | list) and bool(data) and all(isinstance(p, str) for p in data)
+    )
     loader = Loader(
         open_dataset(data) if is_path else data,
         batch_size=config.training.global_batch_size,

@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from jaxvideo.cli import execute
 from jaxvideo.data import Loader, open_dataset, open_writer, repack
 from jaxvideo.data import dataset as dataset_module
 from tests.data.files import make_row, save_rows
@@ -84,3 +85,9 @@ def test_a_repack_goes_into_the_working_folder_or_through_a_link(tmp_path, monke
     repack(tmp_path / "old", place)
     assert len(open_dataset(place)) == 12 and (tmp_path / "link").is_symlink()
     assert (tmp_path / "new" / "a.parquet").stat().st_mode == (tmp_path / "old" / "a.parquet").stat().st_mode
+
+
+def test_a_mapping_on_the_command_line_is_not_split_at_its_colons(tmp_path, capsys):
+    a, b = (write(tmp_path / f"{name}.parquet", ROWS) for name in "ab")
+    assert execute(["data", "inspect", f"{{{a}: 2, {b}: 1}}"]) == 0
+    assert capsys.readouterr().out.startswith("Rows       36\n")
