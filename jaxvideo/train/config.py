@@ -26,6 +26,13 @@ from jaxvideo.train.schedules import LearningRateSchedule
 
 TILE_OF_SIZE: dict[int, Tile] = {64: (4, 4, 4), 128: (2, 8, 8), 256: (4, 8, 8)}
 FIRST_FRAME_CHANCE = 0.1
+VALIDATION_KEYS_OF = {
+    "dataset_file": (
+        *("sampling_steps", "sampling_timesteps", "guidance_scale", "num_frames"),
+        *("num_videos_per_prompt", "use_validation_media_conditioning"),
+    ),
+    "data_path": ("loss_rows",),
+}
 _LARGEST_BATCH = 2**16
 _MOST_PROFILED_STEPS = 100  # a trace is held in memory
 
@@ -43,11 +50,13 @@ def _as_method(given: Any) -> Any:
 
 
 def _unless_waiting(validation: Any) -> Any:
-    """Settings beside an empty `dataset_file` wait for one, so a recipe can carry them."""
-    if not isinstance(validation, dict) or validation.get("dataset_file") != "":
+    """Settings beside an empty `dataset_file` or `data_path` wait for one, so a recipe can carry them."""
+    if not isinstance(validation, dict):
         return validation
-    waiting = ("sampling_steps", "guidance_scale")
-    return {key: validation[key] for key in validation if key not in waiting} if validation.get("data_path") else None
+    if validation.get("dataset_file") == "" and not validation.get("data_path"):
+        return None
+    empty = [source for source in VALIDATION_KEYS_OF if source in validation and not validation[source]]
+    return {key: value for key, value in validation.items() if not any(key in VALIDATION_KEYS_OF[one] for one in empty)}
 
 
 DataPath = str | tuple[str, ...] | dict[str, int]

@@ -11,7 +11,7 @@ from jaxvideo.hardware import Machine
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.storage import locate
 from jaxvideo.train.cast import Cast, outline_cast
-from jaxvideo.train.config import RunConfig
+from jaxvideo.train.config import DataPath, RunConfig
 from jaxvideo.train.config_file import load_config
 from jaxvideo.train.methods import Method
 from jaxvideo.train.program import Program
@@ -44,12 +44,21 @@ def dry_run(config: RunConfig) -> RunConfig:
     validation = config.callbacks.validation
     prompts = validation.dataset_file if validation else None
     files = [prompts, *(model.transformer_override_safetensor for model in config.models.by_role.values())]
-    if absent := [file for file in files if file and not _is_here(file)]:
-        logger.warning("The run needs these, which are not on this disk and were not checked: %s.", ", ".join(absent))
+    absent = [file for file in files if file and not _is_here(file)]
+    if absent:
+        _report_absent(absent, config.training.data.data_path)
     if validation:
         checked = validation.model_copy(update={"dataset_file": None} if prompts in absent else {})
         ValidationPrompts(checked, cast["student"].family, config.training.data.seed).requests(student)
     return resolve_alone(config, method, earlier)
+
+
+def _report_absent(files: list[str], data_path: DataPath) -> None:
+    """Where the data is, the run's other files must be too. Without the data, this is not the machine that trains."""
+    on_disk = [file for file in files if "://" not in file]
+    if on_disk and all(map(_is_here, [data_path] if isinstance(data_path, str) else data_path)):
+        raise InputError(f"The run needs {' and '.join(on_disk)}, and there is nothing there. Correct the path.")
+    logger.warning("The run needs these, which are not on this disk and were not checked: %s.", ", ".join(files))
 
 
 def _is_here(path: str | os.PathLike[str]) -> bool:

@@ -1,13 +1,15 @@
 """Keys that a run would not use. They are refused unless they hold their defaults, so that none is silently ignored."""
 
 import functools
+import itertools
 import logging
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from jaxvideo.errors import InputError
 from jaxvideo.runs.record import SamplingRecord
-from jaxvideo.train.config import FIRST_FRAME_CHANCE, RunConfig
+from jaxvideo.train.config import FIRST_FRAME_CHANCE, VALIDATION_KEYS_OF, RunConfig
 from jaxvideo.train.methods import Method
 
 logger = logging.getLogger(__name__)
@@ -20,6 +22,7 @@ _OTHER_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "training.optimizer.lr_num_cycles": (0,),
     "training.optimizer.lr_power": (0,),
     "training.optimizer.min_lr_ratio": (0,),
+    "training.distributed.hsdp_replicate_dim": (1,),
     "training.vsa.tile": ((4, 4, 4),),
     "training.vsa.tile_size": (64, 256),
     "training.vsa.decay_rate": (0, 0.01),
@@ -35,7 +38,6 @@ _SCHEDULERS_OF = {
     "lr_gamma": ("multistep", "piecewise_constant"),
 }
 _SCHEME_OF = {"logit_mean": "logit_normal", "logit_std": "logit_normal", "mode_scale": "mode"}
-_SAMPLING = ("sampling_steps", "sampling_timesteps", "guidance_scale", "num_frames", "num_videos_per_prompt")
 
 
 def check_keys_are_used(
@@ -46,8 +48,9 @@ def check_keys_are_used(
     idle = *_of_method(run), *_of_training(run, student), *_of_outputs(run)
     if refused := [f"{key} {lack}" for key, lack in idle if _is_given(run, key) and not is_spared(key)]:
         raise InputError(f"{'; '.join(refused)}. Remove what this run would not use.")
-    if noted := [f"{key} ({why})" for key, why in _only_noted(run, student) if _is_given(run, key)]:
-        logger.info("These keys change nothing in this run: %s.", ", ".join(noted))
+    noted = [(key, why) for key, why in _only_noted(run, student) if _is_given(run, key)]
+    for why, group in itertools.groupby(noted, operator.itemgetter(1)):
+        logger.info("These keys change nothing, as %s: %s.", why, ", ".join(key for key, _ in group))
 
 
 def _is_given(config: RunConfig, key: str) -> bool:
@@ -104,12 +107,9 @@ def _of_outputs(config: RunConfig) -> Idle:
         yield from _each("training.checkpoint", names, "needs save_inference_checkpoint_on_validation")
     if validation is None:
         yield "training.checkpoint.save_inference_checkpoint_on_validation", "needs callbacks.validation"
-    elif validation.dataset_file is None:
-        yield from _each(
-            "callbacks.validation", (*_SAMPLING, "use_validation_media_conditioning"), "needs dataset_file"
-        )
-    elif validation.data_path is None:
-        yield "callbacks.validation.loss_rows", "needs callbacks.validation.data_path"
+    for source, names in VALIDATION_KEYS_OF.items():
+        if validation and getattr(validation, source) is None:
+            yield from _each("callbacks.validation", names, f"needs callbacks.validation.{source}")
 
 
 def _only_noted(config: RunConfig, student: SamplingRecord) -> Idle:
@@ -117,8 +117,14 @@ def _only_noted(config: RunConfig, student: SamplingRecord) -> Idle:
     training, distributed = config.training, config.training.distributed
     trained = student.model_copy(update=config.method.sampling(student.shift, 0))
     if config.callbacks.validation and trained.timesteps:
+        as_trained = {
+            "guidance_scale": trained.guidance,
+            "sampling_steps": (trained.steps,),
+            "sampling_timesteps": trained.timesteps,
+        }
         names = "guidance_scale", "sampling_timesteps", *["sampling_steps"] * trained.has_fixed_steps
-        yield from _each("callbacks.validation", names, "a distilled student samples as it trains")
+        differing = (name for name in names if getattr(config.callbacks.validation, name) != as_trained.get(name))
+        yield from _each("callbacks.validation", tuple(differing), "a distilled student samples as it trains")
     if "wandb" not in training.tracker.trackers:
         yield from _each("training.tracker", ("project_name", "run_name", "entity"), "wandb is not among the trackers")
     if training.data.global_batch_size:
