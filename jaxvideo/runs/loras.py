@@ -76,7 +76,7 @@ def _with_scales(loras: Sequence[Lora]) -> list[tuple[AnyPath, float]]:
 def _checked(path: AnyPath) -> AnyPath:
     if not path.exists():
         raise InputError(f"There is no LoRA at {path}. Give a .safetensors file or an exported LoRA folder.")
-    if RunFolder(path).exists():
+    if RunFolder.find(path):
         raise InputError(f"{path} is a run. Give it as the model, or export it and give the export as a LoRA.")
     return path
 

@@ -12,10 +12,11 @@ from jaxvideo.runs.folder import RunFolder
 from jaxvideo.storage import locate
 from jaxvideo.train.cast import Cast, outline_cast
 from jaxvideo.train.config import DataPath, RunConfig
-from jaxvideo.train.config_file import load_config
 from jaxvideo.train.methods import Method
+from jaxvideo.train.methods.custom import Custom
 from jaxvideo.train.program import Program
 from jaxvideo.train.resolve import as_begun, check_same_run, resolve, resolve_alone, with_roles
+from jaxvideo.train.resuming import ResumePoint
 from jaxvideo.train.suitability import check_suited
 from jaxvideo.train.validation_prompts import ValidationPrompts
 
@@ -24,11 +25,17 @@ logger = logging.getLogger(__name__)
 
 def dry_run(config: RunConfig) -> RunConfig:
     """The run with the defaults that follow from its file, or the `InputError` that `fit` would raise."""
-    method, run, earlier = config.method, RunFolder(locate(config.training.checkpoint.output_dir)), None
+    method, saving = config.method, config.training.checkpoint
+    if isinstance(method, Custom):
+        raise method.refusal()
+    run = RunFolder(locate(saving.output_dir).absolute())
     if _is_here(run.path):
         run.check_free()
-        earlier = load_config(run.config_file) if run.steps() else None
-    config = with_roles(as_begun(config, earlier), method)
+    is_in_reach = "://" not in f"{run.path} {saving.resume_from_checkpoint}"
+    may_resume = _is_here(run.path) or saving.resume_from_checkpoint != "latest"
+    start = ResumePoint.find(config, run) if is_in_reach and may_resume else ResumePoint()
+    config = start.follow_moved_models(with_roles(as_begun(config, start.earlier), method))
+    earlier = start.earlier
     cast = outline_cast(config)
     check_suited(config, method, cast)
     if config.training.data.data_path is None:
@@ -36,7 +43,7 @@ def dry_run(config: RunConfig) -> RunConfig:
     shapes = _assumed_shapes(earlier or config, method, cast)
     resolved, record = resolve(config, method, cast, earlier, shapes)
     if earlier:
-        check_same_run(resolved, earlier, run.path)
+        check_same_run(resolved, earlier, start.folder or run.path)
     mesh = config.training.distributed.mesh
     machine = dataclasses.replace(Machine.named("h100-1"), count=math.prod(dict(mesh or {}).values()))
     student = Program(resolved, method, cast, record, shapes, machine).record(0)

@@ -93,6 +93,7 @@ def test_a_run_written_out_with_all_its_defaults_is_the_same_run(method):
         ({"callbacks.validation.dataset_file": "p.csv"}, "p.csv, line 2: height 33"),
         ({"callbacks.validation": {"dataset_file": "absent", "sampling_timesteps": [900]}}, "for a distilled model"),
         ({"callbacks.validation.dataset_file": "absent.csv", "training.data.data_path": "."}, "needs absent.csv"),
+        ({"training.checkpoint.resume_from_checkpoint": "absent"}, "resume_from_checkpoint: "),
         ({"training.checkpoint.output_dir": "."}, "not a jaxvideo run"),
     ],
 )
