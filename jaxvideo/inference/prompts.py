@@ -15,7 +15,7 @@ from jaxvideo.data.records import Records, column_name, is_blank, numbered, read
 from jaxvideo.errors import InputError, blaming
 from jaxvideo.media import probe_clip
 from jaxvideo.models.family import Family
-from jaxvideo.models.geometry import LatentGeometry
+from jaxvideo.models.geometry import LatentGeometry, check_limits
 from jaxvideo.runs.record import Causal, SamplingRecord, Shift, StepCount
 from jaxvideo.runs.settings import Settings
 from jaxvideo.storage import on_disk
@@ -117,6 +117,7 @@ class Prompt(Settings):
                 own |= {"height": defaults.width, "width": defaults.height}
         record = defaults.changed(self.source, **own)
         with blaming(self.source):
+            check_limits(record.num_frames, record.height, record.width)
             if record.causal:
                 _check_causal(self, record.num_frames, record.causal, geometry)
             record.check_size(geometry)

@@ -8,6 +8,14 @@ from jaxvideo.errors import InputError
 _MOST_FRAMES, _LONGEST_SIDE = 2**20, 2**13
 
 
+def check_limits(num_frames: int | None, height: int | None, width: int | None) -> None:
+    if (num_frames or 0) > _MOST_FRAMES:
+        raise InputError(f"num_frames {num_frames} is over the limit of {_MOST_FRAMES:,}. Use fewer.")
+    for name, side in (("height", height), ("width", width)):
+        if (side or 0) > _LONGEST_SIDE:
+            raise InputError(f"{name} {side} is over the limit. Use {_LONGEST_SIDE} or less.")
+
+
 @dataclass(frozen=True)
 class LatentGeometry:
     channels: int
@@ -23,15 +31,12 @@ class LatentGeometry:
 
     def check(self, num_frames: int | None, height: int | None, width: int | None) -> None:
         """Refuse a size that the model cannot take, naming the nearest that it can."""
-        for name, value, stride, smallest, largest in (
-            ("num_frames", num_frames, self.frame_stride, 1, _MOST_FRAMES),
-            ("height", height, self.size_multiple, self.size_multiple, _LONGEST_SIDE),
-            ("width", width, self.size_multiple, self.size_multiple, _LONGEST_SIDE),
+        check_limits(num_frames, height, width)
+        for name, value, stride, smallest in (
+            ("num_frames", num_frames, self.frame_stride, 1),
+            ("height", height, self.size_multiple, self.size_multiple),
+            ("width", width, self.size_multiple, self.size_multiple),
         ):
-            if value is not None and value > largest:
-                raise InputError(
-                    f"{name} {value} is over the limit. Use {largest - (largest - smallest) % stride} or less."
-                )
             if value is not None and (value < smallest or (value - smallest) % stride):
                 below = value - (value - smallest) % stride
                 nearest = f"{below} or {below + stride}" if value > smallest else f"{smallest} or more"

@@ -102,3 +102,20 @@ def test_a_solver_a_shift_or_timesteps_reach_the_schedule_or_are_refused(model, 
     with pytest.raises(InputError, match="Give timesteps") if timesteps is None else contextlib.nullcontext():
         record = Prompt(caption="", **options).record(SamplingRecord.of(family), family.geometry)
         assert [step.timestep for step in record.schedule(tokens=6144)] == pytest.approx(timesteps)
+
+
+@pytest.mark.parametrize("model", ["Wan-AI/Wan2.2-TI2V-5B-Diffusers", "wlsaidhi/SFWan2.1-T2V-1.3B-Diffusers"])
+def test_each_size_that_a_refusal_advises_is_taken(model):
+    family, random, followed = outline_released(model), np.random.default_rng(0), 0
+
+    def record(name, value):
+        return Prompt(caption="", **{name: value}).record(SamplingRecord.of(family), family.geometry)
+
+    for name in random.choice(["num_frames", "height", "width"], 100).tolist():
+        try:
+            record(name, int(random.choice([random.integers(1, 200), 10**7])))
+        except InputError as error:
+            for advised in re.findall(r"\d+", str(error).rpartition("Use ")[2]):
+                assert getattr(record(name, int(advised)), name) == int(advised)
+                followed += 1
+    assert followed > 50

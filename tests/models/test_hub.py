@@ -8,6 +8,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest import mock
 from urllib.parse import unquote, urlsplit
 
 import numpy as np
@@ -16,6 +17,7 @@ from huggingface_hub import constants, file_download
 from safetensors.numpy import load_file, save_file
 
 from jaxvideo import InputError
+from jaxvideo.errors import ResourceError
 from jaxvideo.runs import open_model
 
 NAME, COMMIT = "Wan-AI/Wan2.1-T2V-14B-Diffusers", "ab" * 20
@@ -131,3 +133,11 @@ def test_a_disk_that_fills_is_not_called_a_network_fault(fetched, monkeypatch, e
     with pytest.raises(InputError, match="filled up.*HF_HOME") as raised:
         family.load_autoencoder(np.float32)
     assert "network" not in str(raised.value)
+
+
+def test_a_broken_download_is_no_mistake_in_the_input_and_running_again_cures_it(fetched):
+    family, _ = open_model(NAME)
+    broken = mock.patch.object(file_download, "http_get", side_effect=ConnectionError("reset by peer"))
+    with broken, pytest.raises(ResourceError, match="reset by peer.*again"):
+        family.folder.component("vae")
+    assert family.folder.component("vae") and family.folder.has_weights("vae")
