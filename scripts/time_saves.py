@@ -17,7 +17,7 @@ from jaxvideo.runs.checkpoint_writer import CheckpointWriter
 from jaxvideo.runs.checkpoints import Facts
 from jaxvideo.runs.folder import RunFolder
 
-PARTS, TENSORS, ROUNDS = ("weights", "adam_mean", "adam_variance", "ema"), 32, 11
+PARTS, TENSORS, ROUNDS = ("weights", "adam_mean", "adam_variance", "ema"), 32, 21
 
 
 def fresh_state(mib: int, seed: int) -> dict:

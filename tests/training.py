@@ -1,5 +1,7 @@
 """A small dataset and run for the tests of training and of what it stores."""
 
+import shutil
+
 import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
@@ -69,3 +71,16 @@ def stored_state(path, step=None, role="student"):
 
 def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(run, unbroken):
+    assert losses(run) == losses(unbroken)
+    jax.tree.map(np.testing.assert_array_equal, stored_state(run.path), stored_state(unbroken.path))
+
+
+def stopped_copy(dense_run, folder):
+    """The dense run as a kill after its fifth step would leave it: lines past the checkpoint, and half a save."""
+    run = RunFolder(shutil.copytree(dense_run.path, folder))
+    (run.checkpoints / "6").rename(run.checkpoints / "6.orbax-checkpoint-tmp")
+    run.metrics_file.write_text(run.metrics_file.read_text()[:-40])
+    return run

@@ -31,7 +31,7 @@ def protect(folder: AnyPath, user: RunFolder) -> None:
 
 def announce(checkpoint: AnyPath) -> None:
     """Call before writing it."""
-    write_atomically(checkpoint.parent / f"{checkpoint.name}{UNFINISHED}", b"")
+    (checkpoint.parent / f"{checkpoint.name}{UNFINISHED}").write_bytes(b"")  # empty, so training need not await a sync
 
 
 def retire(checkpoint: AnyPath, newest: AnyPath) -> None:

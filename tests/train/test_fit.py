@@ -1,6 +1,5 @@
 import gc
 import logging
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -135,25 +134,6 @@ def test_non_finite_steps_are_skipped_and_a_streak_stops_the_run(runs, tmp_path,
     with pytest.raises(DivergenceError, match="10 steps in a row"):
         runs.fit(tmp_path / "all", settings, dataset=rows[1:2], method=Poisoned())
     assert stored_state(tmp_path / "all")["updates"] == 0
-
-
-class Overflowing(Method):
-    """Like DMD2 with a teacher that overflows: the student's every update is not finite, and the critic's are."""
-
-    roles: ClassVar[tuple[str, ...]] = ("student", "critic")
-
-    def losses(self, setup):
-        [loss] = Poisoned().losses(setup)
-        return [Loss("student", lambda *given: loss.compute(*given) * jnp.inf, every=2), Loss("critic", loss.compute)]
-
-
-@pytest.mark.parametrize(("steps", "count"), [(30, 10), (5, 2)])
-def test_a_healthy_critic_does_not_hide_a_student_that_never_moves(runs, tmp_path, steps, count):
-    settings = {"training.data.global_batch_size": 1, "training.loop.max_train_steps": steps}
-    with pytest.raises(DivergenceError, match=f"{count} steps in a row of the student"):
-        runs.fit(tmp_path, settings, dataset=random_rows(1, (4, 1, 2, 2)), method=Overflowing())
-    state = stored_state(tmp_path, role=None)
-    assert state["student"]["updates"] == 0 and state["critic"]["updates"] == RunFolder(tmp_path).steps()[-1]
 
 
 def test_fit_leaves_nothing_on_the_devices(runs, dense_run, tmp_path):

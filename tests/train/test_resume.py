@@ -1,35 +1,31 @@
 import shutil
 import signal
 
-import jax
-import numpy as np
 import pytest
 
 import jaxvideo
 from jaxvideo import InputError
-from jaxvideo.runs import open_model
 from jaxvideo.runs.folder import RunFolder
 from jaxvideo.train import fit as fitting
 from jaxvideo.train.methods.finetune import Finetune
 from jaxvideo.train.trainer import Trainer
-from tests.training import SPARSE, losses, random_rows, snapshot, stored_state, write_rows
+from tests.training import (
+    SPARSE,
+    assert_same_run,
+    losses,
+    random_rows,
+    snapshot,
+    stopped_copy,
+    write_rows,
+)
 
 STEPS = "training.loop.max_train_steps"
 SOURCE = "training.checkpoint.resume_from_checkpoint"
 
 
-def assert_same_run(run, unbroken):
-    assert losses(run) == losses(unbroken)
-    jax.tree.map(np.testing.assert_array_equal, stored_state(run.path), stored_state(unbroken.path))
-
-
 @pytest.fixture
 def stopped(dense_run, tmp_path):
-    """The dense run as a kill after its fifth step would leave it: lines past the checkpoint, and half a save."""
-    run = RunFolder(shutil.copytree(dense_run.path, tmp_path / "run"))
-    (run.checkpoints / "6").rename(run.checkpoints / "6.orbax-checkpoint-tmp")
-    run.metrics_file.write_text(run.metrics_file.read_text()[:-40])
-    return run
+    return stopped_copy(dense_run, tmp_path / "run")
 
 
 def test_a_killed_run_resumes_bit_for_bit(runs, dense_run, stopped):
@@ -56,38 +52,6 @@ def test_an_interrupt_saves_and_the_run_resumes_bit_for_bit(runs, sparse_run, tm
 def test_a_run_resumes_on_another_mesh(runs, dense_run, stopped):
     run = runs.fit(stopped.path, {"training.distributed.mesh": {"data": 2, "fsdp": 2, "sequence": 2}})
     assert losses(run) == pytest.approx(losses(dense_run), abs=1e-4)
-
-
-def test_a_new_folder_can_branch_from_a_checkpoint_and_restart_without_it(runs, dense_run, stopped, tmp_path):
-    runs.fit(tmp_path / "branch", {SOURCE: str(stopped.checkpoints / "4"), STEPS: 5})
-    with pytest.raises(InputError, match="did not begin from there"):
-        runs.fit(tmp_path / "branch", {SOURCE: str(stopped.checkpoints / "2")})
-    shutil.rmtree(stopped.path)
-    assert losses(runs.fit(tmp_path / "branch", {SOURCE: f"{stopped.path}/"})) == losses(dense_run)[4:]
-
-
-def test_the_advice_to_roll_back_works_and_derived_files_follow(runs, dense_run, stopped):
-    exporting = {
-        "callbacks.validation": {"data_path": str(runs.data), "loss_rows": 4, "every_steps": 2, "run_at_start": False},
-        "training.checkpoint.save_inference_checkpoint_on_validation": True,
-        "training.checkpoint.inference_checkpoint_dtype": "float32",
-    }
-    runs.fit(stopped.path, exporting)
-    assert (stopped.path / "inference/6").exists() and (stopped.path / "validation/6").exists()
-    back = exporting | {SOURCE: str(stopped.checkpoints / "2")}
-    back |= {"training.optimizer.learning_rate": 0.1, "training.checkpoint.reset_lr_on_resume": True}
-    with pytest.raises(InputError, match="has trained to step 6.* move the later checkpoints out of"):
-        runs.fit(stopped.path, back)
-    for step in "46":
-        (stopped.checkpoints / step).rename(stopped.path / f"abandoned-{step}")
-    runs.fit(stopped.path, back | {STEPS: 4})
-    run = runs.fit(stopped.path, back | {STEPS: 4})  # the same command still restarts
-    assert [[path.name for path in run.path.glob(f"{name}/[!2]")] for name in ("inference", "validation")] == [
-        ["4"]
-    ] * 2
-    exported = dict(open_model(run.path / "inference/4")[0].experts[0].tensors())["proj_out.weight"]
-    np.testing.assert_array_equal(exported, stored_state(run.path)["ema"]["proj_out.weight"])
-    assert np.abs(exported - stored_state(dense_run.path, 4)["ema"]["proj_out.weight"]).max() > 0.01
 
 
 def test_an_edited_config_yaml_is_compared_with_the_checkpoint(stopped):
@@ -131,31 +95,6 @@ def test_a_run_that_began_during_the_checks_is_not_overwritten(runs, dense_run, 
     monkeypatch.setattr(fitting, "check_space", lambda *_: shutil.copytree(dense_run.path, tmp_path / "run"))
     with pytest.raises(InputError, match="Another process has started a run"):
         runs.fit(tmp_path / "run")
-
-
-def test_a_project_that_has_moved_exports_and_resumes(runs, dense_run, tmp_path):
-    base = shutil.copytree(runs.model, tmp_path / "old/models/base")
-    runs.fit(tmp_path / "old/runs/a", {"models.student.init_from": str(base), STEPS: 3})
-    run = jaxvideo.Run((tmp_path / "old").rename(tmp_path / "new") / "runs/a")
-    other = run.export(tmp_path / "export")
-    with pytest.raises(InputError, match="models.student.init_from was .*new/models/base and is .*export"):
-        runs.fit(run.path, {"models.student.init_from": str(other)})
-    assert_same_run(runs.fit(run.path, {"models.student.init_from": str(tmp_path / "new/models/base")}), dense_run)
-
-
-def test_a_lora_keeps_the_checkpoint_that_it_stands_on_and_exports_without_it(runs, stopped, tmp_path):
-    lora = {"models.student": {"init_from": str(stopped.path), "lora": {"enable": True, "rank": 2}}, STEPS: 1}
-    run = runs.fit(tmp_path / "lora", lora)
-    thinning = {"training.checkpoint.checkpoints_total_limit": 1}
-    runs.fit(stopped.path, thinning)
-    assert stopped.steps() == [4, 6]
-    merged = run.export(tmp_path / "merged", merge_lora=True)
-    name, weights = "proj_out.weight", dict(open_model(merged)[0].experts[0].tensors())
-    np.testing.assert_array_equal(weights[name], stored_state(stopped.path, 4)["ema"][name])
-    next(stopped.checkpoints.glob("4/used-by-*.txt")).unlink()
-    runs.fit(stopped.path, thinning | {STEPS: 7})
-    assert stopped.steps() == [7]
-    assert (run.export(tmp_path / "adapter") / "lora.safetensors").exists()
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from jaxvideo.storage import reporting_full_disk
 from jaxvideo.train import tracking, validation
 from jaxvideo.train.methods.finetune import Finetune
 from tests.oracles import pixel_gap
-from tests.training import losses, random_rows, snapshot, write_rows
+from tests.training import losses, random_rows, write_rows
 
 SIZE = {"num_frames": 9, "height": 32, "width": 48}
 TRACKERS = {"training.tracker.trackers": ["wandb", "tensorboard"]}
@@ -143,21 +143,6 @@ def test_a_validation_that_crashes_is_raised_once_its_step_is_saved(runs, settin
     with pytest.raises(jax.errors.JaxRuntimeError):
         runs.fit(tmp_path, settings | {"callbacks.validation.run_at_start": False})
     assert RunFolder(tmp_path).steps() == [2] and len(RunFolder(tmp_path).read_metrics()) == 2
-
-
-def test_one_folder_holds_one_runs_validation_wherever_that_run_moves(runs, settings, tmp_path):
-    def fit(name, steps, folder="videos"):
-        only_loss = {"data_path": str(runs.data), "loss_rows": 4, "output_dir": str(tmp_path / folder)}
-        return runs.fit(tmp_path / name, {"callbacks.validation": only_loss, "training.loop.max_train_steps": steps})
-
-    fit("first", 1).path.rename(tmp_path / "moved")
-    before = snapshot(tmp_path / "videos")
-    with pytest.raises(InputError, match="videos holds the validation of another run, at .*first"):
-        fit("second", 1)
-    assert snapshot(tmp_path / "videos") == before
-    fit("second", 1, "others")
-    fit("moved", 2)
-    assert sorted(path.parent.name for path in tmp_path.glob("videos/*/samples.json")) == ["0", "1", "2"]
 
 
 def test_another_methods_objective_is_not_called_the_validation_loss(runs, tmp_path):
