@@ -357,7 +357,9 @@ def test_only_changed_objects_are_indexed_again(cloud, tmp_path):
     assert len(open_dataset("gs://bkt/many")) == 33
     cloud.put("many/07.parquet", (tmp_path / "08.parquet").read_bytes())
     start, dataset = len(cloud.requests), open_dataset("gs://bkt/many")
-    assert set(touched(cloud, "GET", "many/", start)) - {"many/dataset_info.json"} == {"many/07.parquet"}
+    assert set(touched(cloud, "GET", "many/", start)) - {"many/dataset_info.json", "many/.unfinished"} == {
+        "many/07.parquet"
+    }
     assert dataset[7]["id"] == "8-0"
 
 
@@ -371,6 +373,8 @@ def test_preprocess_writes_to_a_bucket_and_a_rerun_does_only_what_changed(cloud,
     assert jaxvideo.preprocess("gs://bkt/model", tmp_path, "gs://bkt/encoded", **size).encoded == 1
     stored = cloud.get_folder("encoded", tmp_path / ".copy")
     assert {*cloud.below("encoded")} == {
+        ".aside/000000.rows",
+        ".verified.json",
         "data_000000.parquet",
         "data_000001.parquet",
         "preprocess.json",

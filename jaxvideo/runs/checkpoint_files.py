@@ -8,13 +8,15 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Collection, Generator, Mapping
+import math
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import tensorstore as ts
+from jax.sharding import Sharding
 from jax.typing import DTypeLike
 from zlib_ng import zlib_ng
 
@@ -25,12 +27,13 @@ from jaxvideo.storage import AnyPath, storage_of
 CHECKSUMS = "checksums.json"
 
 _HEADER = "/zarr.json"
-_READERS = 8
+_READERS, _VALUES_AT_ONCE = 16, 2**28
 # What tensorstore says of files that are missing or do not decode. Any other status is the machine's or the network's.
 _DAMAGE = ("DATA_LOSS", "NOT_FOUND", "FAILED_PRECONDITION", "INVALID_ARGUMENT", "OUT_OF_RANGE")
 
 Region = tuple[tuple[int, int], ...]
 """Where a block of a tensor starts and stops along each axis."""
+Blocks = dict[Region, np.ndarray]
 
 
 class Chunk(NamedTuple):
@@ -64,24 +67,22 @@ class CheckpointFiles:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self._arrays.items()}
 
-    def dtype(self, name: str) -> np.dtype:
-        return self._array(name).dtype.numpy_dtype
+    def read(self, names: Iterable[str]) -> Iterator[tuple[str, np.ndarray]]:
+        """Whole tensors in turn, on the host."""
+        regions = {name: {tuple((0, size) for size in self._array(name).shape)} for name in names}
+        return ((name, blocks.popitem()[1]) for name, blocks in self._read(regions, None))
 
-    def read(self, name: str) -> np.ndarray:
-        """A whole tensor, on the host."""
-        whole = tuple((0, size) for size in self._array(name).shape)
-        return self._read(name, [whole], self.dtype(name))[whole]
-
-    def load(self, name: str, sharding: jax.sharding.Sharding, dtype: DTypeLike | None = None) -> jax.Array:
-        """A tensor on the devices. Each host reads only the chunks that its own devices need."""
-        shape = self._array(name).shape
-
-        def region(index: Any) -> Region:
-            return tuple(axis.indices(size)[:2] for axis, size in zip(index, shape, strict=True))
-
-        wanted = {region(index) for index in sharding.addressable_devices_indices_map(shape).values()}
-        blocks = self._read(name, wanted, dtype or self.dtype(name))
-        return jax.make_array_from_callback(shape, sharding, lambda index: blocks[region(index)])
+    def load(self, shardings: Mapping[str, Sharding], dtype: DTypeLike | None = None) -> dict[str, jax.Array]:
+        """Tensors on the devices. Each host reads only the chunks that its own devices need."""
+        regions, loaded = {}, {}
+        for name, sharding in shardings.items():
+            shape = self._array(name).shape
+            regions[name] = {
+                _region(index, shape) for index in sharding.addressable_devices_indices_map(shape).values()
+            }
+        for name, blocks in self._read(regions, dtype):
+            loaded[name] = _placed(blocks, self.shapes[name], shardings[name])
+        return loaded
 
     def compute_checksums(self, share: int = 0, shares: int = 1) -> dict[str, int]:
         """Read one share of all the chunks, and return their CRC-32s with that of the metadata."""
@@ -123,12 +124,27 @@ class CheckpointFiles:
         )
         return [Chunk(name, region) for region in itertools.product(*spans)]
 
-    def _read(self, name: str, regions: Collection[Region], dtype: DTypeLike) -> dict[Region, np.ndarray]:
+    def _read(self, regions: Mapping[str, set[Region]], dtype: DTypeLike | None) -> Iterator[tuple[str, Blocks]]:
+        """Small tensors are read together, since each read waits on the disk or the network, and large ones alone."""
+        group, values = {}, 0
+        for name, own in regions.items():
+            size = sum(math.prod(_shape(region)) for region in own)
+            if group and values + size > _VALUES_AT_ONCE:
+                yield from self._read_together(group, dtype).items()
+                group, values = {}, 0
+            group[name], values = own, values + size
+        yield from self._read_together(group, dtype).items()
+
+    def _read_together(self, regions: Mapping[str, set[Region]], dtype: DTypeLike | None) -> dict[str, Blocks]:
         """Each chunk is read once, however many of the regions overlap it."""
+        tensors = {}
         with self._explained():
-            blocks = {region: np.empty([stop - start for start, stop in region], dtype) for region in regions}
+            for name, own in regions.items():
+                kind = dtype or self._arrays[name].dtype.numpy_dtype
+                tensors[name] = {region: np.empty(_shape(region), kind) for region in own}
 
         def spread(chunk: Chunk) -> None:
+            blocks = tensors[chunk.tensor]
             overlaps = {region: shared for region in blocks if (shared := _overlap(region, chunk.region)) is not None}
             if overlaps:
                 values = self._decode(chunk)
@@ -137,8 +153,8 @@ class CheckpointFiles:
                     blocks[region][_within(region, shared)] = values[_within(chunk.region, shared)]
 
         with ThreadPoolExecutor(_READERS) as pool:
-            list(pool.map(spread, self._chunks(name)))
-        return blocks
+            list(pool.map(spread, [chunk for name in regions for chunk in self._chunks(name)]))
+        return tensors
 
     def _decode(self, chunk: Chunk) -> np.ndarray:
         with self._explained():
@@ -172,6 +188,21 @@ def brief_cause(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return "this machine ran out of memory"
     return str(error).strip().partition("\n")[0].partition(" [")[0] or type(error).__name__
+
+
+def _placed(blocks: Blocks, shape: tuple[int, ...], sharding: Sharding) -> jax.Array:
+    """Empties `blocks`, so that the host does not keep a copy."""
+    array = jax.make_array_from_callback(shape, sharding, lambda index: blocks[_region(index, shape)])
+    blocks.clear()
+    return array
+
+
+def _region(index: Any, shape: tuple[int, ...]) -> Region:
+    return tuple(axis.indices(size)[:2] for axis, size in zip(index, shape, strict=True))
+
+
+def _shape(region: Region) -> list[int]:
+    return [stop - start for start, stop in region]
 
 
 def _overlap(one: Region, other: Region) -> Region | None:

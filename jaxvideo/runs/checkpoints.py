@@ -13,7 +13,6 @@ from jaxvideo.errors import InputError
 from jaxvideo.models.blueprint import Weights
 from jaxvideo.models.configs import parse_config
 from jaxvideo.models.family import Origin
-from jaxvideo.models.folder import ModelFolder
 from jaxvideo.models.tensors import Shapes
 from jaxvideo.runs.checkpoint_files import CheckpointFiles
 from jaxvideo.runs.folder import RunFolder, is_checkpoint
@@ -103,17 +102,11 @@ class Checkpoint:
             raise InputError(f"The run {run.path} has no checkpoint of step {step}. It has: {steps}.")
         return cls(run.checkpoints / str(steps[-1] if step is None else step))
 
-    def base_model(self) -> ModelFolder:
-        from jaxvideo.runs.opening import base_model
-
-        return base_model(self)
-
     def restore_onto(self, shardings: Mapping[str, Any]) -> Any:
         """Read the tensors that a tree of shardings names, each straight into its shards."""
-        return jax.tree.map_with_path(
-            lambda path, sharding: self.files.load(jax.tree_util.keystr(path, simple=True, separator="."), sharding),
-            shardings,
-        )
+        leaves, structure = jax.tree.flatten_with_path(shardings)
+        named = {jax.tree_util.keystr(path, simple=True, separator="."): sharding for path, sharding in leaves}
+        return structure.unflatten(self.files.load(named).values())
 
     def student_weights(self, choice: WeightChoice | None = None) -> list["CheckpointWeights"]:
         """Each expert of the trained model. By default its average once that exists, as in validation."""
@@ -143,11 +136,10 @@ class CheckpointWeights:
                     f"{self._files.path} has no {name} of shape {list(shape)}, which its base model's config.json "
                     "asks for. Restore the model that the run began from."
                 )
-        return {
-            name: self._files.load(self._prefix + name, weight_sharding(shape, mesh), dtype)
-            for name, shape in shapes.items()
-        }
+        loaded = self._files.load({self._prefix + name: weight_sharding(shapes[name], mesh) for name in shapes}, dtype)
+        return dict(zip(shapes, loaded.values(), strict=True))
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """Each in turn, on the host, without touching a device."""
-        return ((name, self._files.read(self._prefix + name)) for name in self.shapes)
+        tensors = self._files.read(self._prefix + name for name in self.shapes)
+        return ((name.removeprefix(self._prefix), array) for name, array in tensors)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 import time
 
 import numpy as np
@@ -62,13 +63,19 @@ def test_four_hosts_share_seven_files_and_one_reports_on_all(preprocess, clips, 
     assert [pq.read_metadata(file).num_rows for file in sorted(data.glob("*.parquet"))] == [2, 2, 2, 1]
     assert statuses(data) == ["encoded"] * 7 + ["skipped"]
     assert [log.count("holds 7 rows") + log.count("Skipped") for log in hosts.output()] == [2, 0, 0, 0]
-    assert {path.name for path in data.glob(".*")} <= {".lock"}
+    assert {path.name for path in data.glob(".*")} <= {".lock", ".verified.json"}
 
 
 def test_after_a_kill_more_hosts_than_files_go_on_in_a_bucket(preprocess, clips, alone, cloud, tmp_path_factory):
     """The second host loses its shard, and the first is killed as it waits for it."""
     folders = [tmp_path_factory.mktemp("host") for _ in range(4)]
-    cloud.refuses = lambda method, name: name == "data/data_000001.parquet"
+
+    def refuse_the_second_shard(method, name):
+        while name == "data/data_000001.parquet" and "data/data_000000.parquet" not in cloud.objects:
+            threading.Condition(cloud.lock).wait(0.05)  # or its failure could end the first host too early
+        return name == "data/data_000001.parquet"
+
+    cloud.refuses = refuse_the_second_shard
     hosts = preprocess(folders[:2], clips, "gs://bkt/data")
     while "data/data_000000.parquet" not in cloud.objects:
         assert hosts.processes[0].poll() is None, hosts.output()
@@ -79,7 +86,7 @@ def test_after_a_kill_more_hosts_than_files_go_on_in_a_bucket(preprocess, clips,
     data = cloud.get_folder("data", folders[0] / "data")
     assert_same_rows(rows(data), alone)
     assert statuses(data) == ["unchanged", "encoded"] * 3 + ["unchanged", "skipped"]
-    assert not list(data.glob(".*"))
+    assert [path.name for path in data.glob(".*")] == [".verified.json"]
 
 
 def test_two_hosts_replace_changed_clips_and_share_prompts(preprocess, clips, tmp_path):

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from jaxvideo import InputError, Run, cli, export
 from jaxvideo.errors import DamageError, ResourceError
-from jaxvideo.runs import checkpoint_writer, open_model, pin
+from jaxvideo.runs import checkpoint_files, checkpoint_writer, open_model, pin
 from jaxvideo.runs.checkpoint_files import CheckpointFiles
 from jaxvideo.runs.checkpoint_writer import CheckpointWriter
 from jaxvideo.runs.checkpoints import Checkpoint
@@ -88,19 +88,22 @@ def test_no_single_flipped_bit_is_exported(save, tmp_path):
 
 def test_a_tensor_is_checked_on_its_way_to_any_mesh(tmp_path, save, monkeypatch):
     monkeypatch.setattr(checkpoint_writer, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(checkpoint_files, "_VALUES_AT_ONCE", 300)
     path, name = save(tmp_path, 1).checkpoints / "1", "student.weights.blocks.N.attn1.to_q.weight"
     expected = stored_state(tmp_path)["weights"][name.removeprefix("student.weights.")]
+    weights = dict(Checkpoint(path).student_weights()[0].tensors())
+    jax.tree.map(np.testing.assert_array_equal, weights, stored_state(tmp_path)["weights"])
     shardings = [
         jax.NamedSharding(make_mesh(2, 2, 2), spec)
         for spec in (jax.P(), jax.P(None, ("fsdp", "sequence")), jax.P(None, "data", "fsdp"))
     ]
     for sharding in shardings:
-        np.testing.assert_array_equal(CheckpointFiles(path).load(name, sharding), expected)
+        np.testing.assert_array_equal(CheckpointFiles(path).load({name: sharding})[name], expected)
     checksums = json.loads((path / "checksums.json").read_text())
     *others, last = (key for key in checksums if key.startswith(name))
     (path / "checksums.json").write_text(json.dumps(checksums | {last: checksums[others[0]]}))
     with pytest.raises(DamageError, match="does not match its checksum"):
-        CheckpointFiles(path).load(name, shardings[1])
+        CheckpointFiles(path).load({name: shardings[1]})
 
 
 def test_any_legal_path_serves_as_a_run_a_model_and_an_output(stored, save, tmp_path, monkeypatch):
