@@ -14,7 +14,7 @@ from jaxvideo.errors import InputError
 from jaxvideo.process import cache_root
 from jaxvideo.storage import AnyPath, Stamp, write_atomically
 
-_VERSION = 4
+_VERSION = 5
 _WORTH_KEEPING_FILES, _WORTH_KEEPING_BYTES = 32, 2**26
 
 

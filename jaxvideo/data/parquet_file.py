@@ -1,11 +1,13 @@
 """Random access to the rows of one parquet file."""
 
+import base64
 import bisect
 import contextlib
 import functools
 import itertools
 import re
 import threading
+import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -71,6 +73,7 @@ def index_file(path: AnyPath, read_rows: bool = False) -> Index:
     packed = {name: pack_shapes(column) for name, column in parsed.items()}
     fps = list(map(frame_rate, cells.get("fps", [None] * rows)))
     ids = "|".join(str(name).replace("|", "/") for name in cells.get("id", [""] * rows))
+    ids = base64.b64encode(zlib.compress(ids.encode())).decode()  # they would be the largest part of the cache
     index = {"stamp": stamp, "rows": rows, "columns": columns, "metadata": metadata, "shapes": packed, "fps": fps}
     return index | {"ids": ids, "digests": digests, "digest_sum": digest_sum(digests or "")}
 
@@ -152,7 +155,7 @@ class ParquetFile:
 
     def ids(self) -> list[str]:
         """For sorting: a `|` in an id is not kept."""
-        return self._ids.split("|") if self._rows else []
+        return zlib.decompress(base64.b64decode(self._ids)).decode().split("|") if self._rows else []
 
     def damaged_rows(self) -> list[int]:
         with contextlib.suppress(*UNREADABLE), self._open() as source, open_rows(source) as file:
