@@ -76,3 +76,8 @@ def test_a_name_that_is_not_utf8_is_refused(tmp_path):
 def test_a_folder_without_clips_is_refused(tmp_path, name, cause):
     with pytest.raises(InputError, match=cause):
         find_inputs(tmp_path / name)
+
+
+def test_a_folder_of_precomputed_latents_is_named(tmp_path):
+    with pytest.raises(InputError, match="data repack --model.*Lightricks"):
+        make(tmp_path, {".precomputed/latents/a.pt": b"", ".precomputed/conditions/a.pt": b""})
