@@ -52,7 +52,7 @@ training:
   checkpoint: {output_dir: runs/x}
   vsa: {sparsity: 0.8}
 """
-SIZE = ["--height", "48", "--width", "80"]  # 2 x 2 x 3 tiles, most of them ragged
+SIZE = ["--height", "32", "--width", "80"]  # 2 x 1 x 3 tiles, most of them ragged
 PREPROCESS = ["preprocess", "--input", "clips/", *SIZE]
 GENERATE = ["generate", "--prompt", CAPTIONS["bikes"], *SIZE]
 STEPS = 5
@@ -104,7 +104,7 @@ def learn_the_clips(folder: Path) -> None:
     assert last < first / 2, f"the loss went from {first} to {last}"
     record, video = json.loads((folder / "model/jaxvideo.json").read_text()), probe_clip(folder / "out.mp4")
     assert record["sparsity"] == 0.8, record
-    assert (video.frames, video.height, video.width) == (record["num_frames"], 48, 80), video
+    assert (video.frames, video.height, video.width) == (record["num_frames"], 32, 80), video
     print(f"tiny-wan's loss went from {first:.2f} to {last:.2f}.", flush=True)
 
 
@@ -147,7 +147,7 @@ def through_kernel(folder: Path, kernel: str, interpreted: bool) -> tuple[np.nda
 
     metrics = np.array([(line["loss"], line["grad_norm"]) for line in read_lines(run.metrics_file)])
     assert len(metrics) == STEPS, metrics
-    return metrics, read_clip(folders[0] / video, height=48, width=80, fps=16, max_frames=21).frames.astype(float)
+    return metrics, read_clip(folders[0] / video, height=32, width=80, fps=16, max_frames=21).frames.astype(float)
 
 
 def main(folder: Path, named: list[str]) -> None:
