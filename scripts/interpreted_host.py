@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 import jaxvideo.cli
+from jaxvideo.attention import crashes
 from jaxvideo.attention.backends import BACKENDS
 from jaxvideo.attention.kernels import Kernel, xla
 
@@ -75,5 +76,6 @@ if __name__ == "__main__":
         for backend in BACKENDS["sparse"]
         if backend.name in loaders
     ]
+    crashes.TIME_LIMIT *= 10  # an interpreter on a busy machine is slow, not hung
     runpy.run_path(str(Path(__file__).parents[1] / "tests/hosts/pod_host.py"))["renumber"]()
     sys.exit(jaxvideo.cli.main())
