@@ -133,10 +133,10 @@ def through_kernel(folder: Path, kernel: str, interpreted: bool) -> tuple[np.nda
         "training.attention_kernel": kernel,
     }
     train = ["train", "--config", folder / "run.yaml", *(x for key in settings for x in (f"--{key}", settings[key]))]
-    hosts = start(*train)
-    hosts.wait_until(run.steps)
+    hosts, deadline = start(*train), time.monotonic() + 600
+    hosts.wait_until(lambda: run.steps() or time.monotonic() > deadline)
     hosts.kill()
-    assert run.steps()[-1] < STEPS, "the run ended before it was killed"
+    assert 0 < max(run.steps(), default=0) < STEPS, f"the run was not killed midway: {hosts.output()}"
     (hosts := start(*train)).succeed()
     assert "Resuming after step" in hosts.output()[0], hosts.output()
     recorded = {name for call, name in Checkpoint.of(run).facts.attention_kernels.items() if "sparse" in call}

@@ -98,8 +98,10 @@ def _crash_log(path: Path) -> Generator[IO[str]]:
             terminal = os.dup(2)
             undo.callback(os.close, terminal)
             tee = subprocess.Popen(["tee", "-a", path], stdin=subprocess.PIPE, stdout=terminal, start_new_session=True)
-            undo.enter_context(tee)
             assert tee.stdin is not None
+            undo.enter_context(contextlib.suppress(subprocess.TimeoutExpired))
+            undo.callback(tee.wait, 1)  # it lives on if a process that began meanwhile has inherited the pipe
+            undo.callback(tee.stdin.close)
             os.dup2(tee.stdin.fileno(), 2)
             undo.callback(os.dup2, terminal, 2)
         undo.callback((lambda: faulthandler.enable(2)) if faulthandler.is_enabled() else faulthandler.disable)
