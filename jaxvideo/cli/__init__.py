@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that `--help` is instant."""
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -15,7 +16,9 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. The exit status is 2 for a mistake in its input."""
+    """Run a command. The exit status is 2 for a mistake in its input, and 1 for any other failure."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not be in the terminal's encoding
     _log_to_terminal()
     try:
         return execute(argv)
