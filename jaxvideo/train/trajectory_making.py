@@ -38,6 +38,13 @@ logger = logging.getLogger(__name__)
 _SETTINGS_FILE, _VERSION = "trajectories.json", 1
 _TOKENS_PER_BATCH, _ROWS_PER_FILE = 2**12, 32
 _FILES_COMPARED = 16
+_MAKING_KEYS = (
+    "teacher_inference_steps",
+    "teacher_guidance_scale",
+    "negative_prompt",
+    "trajectories_per_prompt",
+    "teacher_path_cache",
+)
 
 
 def open_trajectories(method: Kd, setup: Setup, cast: Cast, rows: IndexedSource) -> Trajectories:
@@ -46,6 +53,9 @@ def open_trajectories(method: Kd, setup: Setup, cast: Cast, rows: IndexedSource)
     if STATES not in rows.read(0):
         folder = method.teacher_path_cache or f"{setup.config.training.checkpoint.output_dir.rstrip('/')}-trajectories"
         stored = _Maker(method, setup, cast, rows).fill(locate(folder))
+    elif given := [f"method.{key}" for key in _MAKING_KEYS if getattr(method, key) != Kd.model_fields[key].default]:
+        # Not refused, since the recipes carry them.
+        logger.info("These keys change nothing, as the data holds its trajectories already: %s.", ", ".join(given))
     return Trajectories(stored, method, rows.fingerprint)  # they follow from it, and from settings that a resume checks
 
 

@@ -26,6 +26,7 @@ from jaxvideo.train.methods.kd import Kd
 from jaxvideo.train.rollouts import BlockRollout
 from jaxvideo.train.trainer import Trainer
 from jaxvideo.train.trajectories import Trajectories
+from jaxvideo.train.trajectory_making import open_trajectories
 from tests.oracles import masked_velocity, relative_error
 from tests.training import losses, random_rows, snapshot, stored_state
 
@@ -173,7 +174,7 @@ def test_only_missing_trajectories_are_made_and_other_settings_are_refused(runs,
     assert (snapshot(cache), len(batches)) == (before, 1)
 
 
-def test_fastvideos_trajectories_hold_the_state_after_each_timestep(tmp_path):
+def test_fastvideos_trajectories_hold_the_state_after_each_timestep(tmp_path, caplog):
     timesteps = 1000 * 5 * (1 - np.arange(48) / 48) / (1 + 4 * (1 - np.arange(48) / 48))
     after_step = np.arange(48).reshape(1, 48, 1, 1, 1, 1) + np.zeros((1, 48, 1, 1, 2, 2))
     row = {"id": "a"}
@@ -194,6 +195,9 @@ def test_fastvideos_trajectories_hold_the_state_after_each_timestep(tmp_path):
         assert source[0]["vae_latent"][:, 0, 0, 0].tolist() == [0, 11, 23, 35, 47]
     with pytest.raises(InputError, match="no state at 1000. Use 996"):
         Trajectories(open_dataset(tmp_path), Kd(t_list=[1000, 937, 0]), "")
+    with caplog.at_level("INFO", "jaxvideo"):
+        open_trajectories(Kd(teacher_guidance_scale=6), None, None, open_dataset(tmp_path))
+    assert "holds its trajectories already: method.teacher_guidance_scale." in caplog.text
 
 
 @dataclass
