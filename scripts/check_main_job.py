@@ -163,10 +163,13 @@ def main(folder: Path, named: list[str]) -> None:
     for kernel in named or real or ("triton", "hopper", "tpu"):
         began = time.monotonic()
         metrics, video = through_kernel(folder, kernel, not real)
-        loss, norm = np.abs(metrics / wanted_metrics - 1).max(0)
+        errors = np.abs(metrics / wanted_metrics - 1)
+        # Rounding can tip a near tie between two tiles, which moves that step's gradient by a percent. A kernel that
+        # gets one tile wrong moves every step's by more, though hardly the loss.
+        loss, norm = errors[:, 0].max(), np.median(errors[:, 1])
         pixels = np.abs(video - wanted_video).mean()
         print(
-            f"{kernel}: losses within {loss:.1e} of the XLA path's, gradient norms within {norm:.1e}, "
+            f"{kernel}: losses within {loss:.1e} of the XLA path's, the median gradient norm within {norm:.1e}, "
             f"pixels within {pixels:.2f} of 255 on average ({time.monotonic() - began:.0f} s)",
             flush=True,
         )

@@ -55,3 +55,11 @@ def ltx_folders(tmp_path_factory):
     from tests.models.ltx2.folders import write_random_ltx
 
     return functools.cache(lambda version: write_random_ltx(tmp_path_factory.mktemp("random-ltx"), version))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log paths that are not UTF-8, which pytest-xdist cannot send between its processes."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report

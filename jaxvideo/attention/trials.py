@@ -19,7 +19,7 @@ from jaxvideo.attention.checks import Trial
 from jaxvideo.attention.devices import Target
 from jaxvideo.errors import InputError
 from jaxvideo.process import cache_root
-from jaxvideo.storage.files import write_atomically
+from jaxvideo.storage import write_atomically
 
 logger = logging.getLogger(__name__)
 
