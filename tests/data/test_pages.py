@@ -6,6 +6,7 @@ import pytest
 from jaxvideo.data import open_dataset, pages
 from jaxvideo.data.pages import PagedColumn
 from jaxvideo.errors import InputError
+from jaxvideo.storage import Stamp, disk
 from tests.data.files import make_row, save_rows, to_cells
 
 
@@ -78,7 +79,8 @@ def test_large_shared_pages_are_pointed_out_once(tmp_path, monkeypatch, caplog):
 
 
 @pytest.mark.parametrize("compression", ["none", "zstd", "snappy"])
-def test_damage_anywhere_in_a_checked_file_gives_the_right_row_or_a_message(tmp_path, compression):
+def test_damage_anywhere_in_a_checked_file_gives_the_right_row_or_a_message(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(disk, "_stamp", lambda status: Stamp(status.st_size, ""))  # decay leaves a file's times alone
     rows = [make_row(i) for i in range(3)]
     path = save_rows(tmp_path / "a.parquet", rows, compression=compression, write_page_checksum=True)
     whole, dataset, random, refused = path.read_bytes(), open_dataset(path), np.random.default_rng(0), 0
@@ -89,4 +91,4 @@ def test_damage_anywhere_in_a_checked_file_gives_the_right_row_or_a_message(tmp_
             np.testing.assert_equal(dataset.read(2, ["vae_latent"])["vae_latent"], rows[2]["vae_latent"])
         except InputError:
             refused += 1
-    assert refused
+    assert 0 < refused < 150
