@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -86,4 +87,6 @@ def random_encoder(size: Size) -> Generator[T5TextEncoder]:
         write_tensors(folder := Path(name), ((key, random(shape)) for key, shape in t5.stored_shapes(config).items()))
         (folder / "config.json").write_text(json.dumps(dataclasses.asdict(config)))
         _tokenizer().save(str(folder / "tokenizer.json"))
-        yield _Encoder(folder, folder, dtype)
+        with mock.patch.object(t5.T5Config, "from_json", return_value=config):  # checking the file needs pydantic
+            encoder = _Encoder(folder, folder, dtype)
+        yield encoder

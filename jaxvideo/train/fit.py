@@ -74,6 +74,7 @@ def fit(config: RunConfig, *, dataset: Any = None, method: Method | None = None)
         if is_claimed := cluster.leader_says(run.exists()):
             held.enter_context(run.claimed())
         job = _Job(config, run, dataset, method)
+        job.prepare()
         if not is_claimed:
             held.enter_context(run.claimed())
             if cluster.leader_says(run.exists()):
@@ -111,6 +112,15 @@ class _Job:
             needed = self._trainer.program.holdings.checkpoint_bytes * _new_checkpoints(config, run)
             check_space(run.checkpoints, needed, "checkpoints")
 
+    def prepare(self) -> None:
+        """This can take hours, so it follows the checks. It may refuse too, so a new run has no folder yet."""
+        config, family = self._config, self._trainer.family
+        with kernel_policy(config.training.attention_kernel):
+            prepared = self._method.prepare(Setup(config, {}), self._cast, self._loader.source)
+        if prepared:
+            self._loader = open_loader(config, prepared.method, family, prepared.rows, prepared.latents_per_row)
+            self._trainer, self._validator = self._lay_out(prepared.method, self._loader)
+
     def train(self) -> None:
         """Call with the run folder claimed."""
         config, run, checkpoint = self._config, self._run, self._start.checkpoint
@@ -122,12 +132,6 @@ class _Job:
                 if videos != run.path / "validation":
                     claim_validation_folder(videos, run, inherited=self._start.validated_in(videos, run))
                 protect_sources(config, self._cast, frozen, run)
-        # A preparation can take hours, so it comes after every check.
-        with kernel_policy(config.training.attention_kernel):
-            prepared = self._method.prepare(Setup(config, {}), self._cast, loader.source)
-        if prepared:
-            loader = open_loader(config, prepared.method, trainer.family, prepared.rows, prepared.latents_per_row)
-            trainer, validator = self._lay_out(prepared.method, loader)
         facts = lasting_facts(config, self._cast, frozen, run) | {"resumed_from": self._start.resumed_from}
         recorded = checkpoint.facts.attention_kernels if checkpoint else None
         with kernel_policy(config.training.attention_kernel, recorded=recorded), contextlib.ExitStack() as held:

@@ -39,8 +39,9 @@ def test_each_case_runs_and_names_its_backend():
     absent = {module for module in owners if not allowed & set(map(canonicalize_name, owners[module]))}
     assert {"pydantic", "av", "grain", "torch", "ftfy"} <= absent
 
-    ours = [name for name, case in CASES.items() if not case.may_be_skipped and not name.endswith("-fp8")]
-    assert {"sparse-kernels", "sparse-step", "dense-step", "sampling", "few-step", "decode", "encode"} <= set(ours)
+    # One case of each function: the others differ only in their options.
+    ours = list({case.function: name for name, case in reversed(CASES.items()) if not case.may_be_skipped}.values())
+    assert {"sparse-kernels", "sparse-step", "sampling", "few-step", "decode", "encode"} <= set(ours)
     command = [sys.executable, "-c", CHILD, " ".join(absent), *ours, "--size", "smoke", "--in-process"]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parents[2])
     rows = [json.loads(line.removeprefix("row: ")) for line in output.splitlines() if line.startswith("row: ")]
