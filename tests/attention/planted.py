@@ -5,6 +5,7 @@ As a script: `planted.py NAME ...` puts those before the XLA path, attends once 
 
 import os
 import runpy
+import signal
 import sys
 import time
 from pathlib import Path
@@ -98,6 +99,7 @@ def attend(backend="auto", devices=2):
 
 if __name__ == "__main__":
     runpy.run_path(str(Path(__file__).parents[1] / "hosts/pod_host.py"))["renumber"]()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     cluster.start()
     BACKENDS["sparse"] = backends(*sys.argv[1:])
     if "hanging" in sys.argv:
