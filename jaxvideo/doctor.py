@@ -37,6 +37,7 @@ class Finding(NamedTuple):
 
 def check_installation() -> Iterator[Finding]:
     process.configure()
+    process.keep_compilations()
     versions = (f"{package} {importlib.metadata.version(package)}" for package in _PACKAGES)
     yield Finding(f"Python {platform.python_version()}, {', '.join(versions)}")
     if jax.default_backend() != "cpu":

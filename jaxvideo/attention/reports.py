@@ -56,9 +56,12 @@ def check_kernels(head_size: int = 128, dtype: DTypeLike = "bfloat16") -> list[K
         small, large = (calls(head_size, str(jnp.dtype(dtype)), kind) for calls in (_small_calls, _large_calls))
         trials = []
         for call in small:
-            wanted = checks.results(functools.partial(checks.masked_attention, call), call)
-            attention, inputs = functools.partial(reference.run, call), checks.random_inputs(call, ragged=True)
-            trials.append(checks.measure(attention, call, wanted(inputs), reproducible=False))
+            inputs = checks.random_inputs(call, ragged=True)
+            ours, wanted = (
+                checks.results(functools.partial(attention, call), call)(inputs)
+                for attention in (reference.run, checks.masked_attention)
+            )
+            trials.append(checks.compare(ours, wanted, inputs.is_real))
         found.append(_worst(kind, reference.name, trials))
         for backend in accelerated:
             if (reason := backend.unsupported_reason(target, large[0])) or (device := target.attached) is None:
