@@ -27,12 +27,12 @@ from jaxvideo.attention.backends import BACKENDS, Backend
 from jaxvideo.attention.calls import Call
 from jaxvideo.attention.choice import choose
 from jaxvideo.attention.kernels import Selection
+from jaxvideo.attention.reports import training_flops
 from jaxvideo.attention.tiling import Box
 from jaxvideo.hardware import compute_dtype
 
 Rows = Iterator[dict[str, Any]]
 
-_BACKWARD_PASSES = 2.5
 _REFERENCE = BACKENDS["sparse"][-1]
 
 
@@ -140,7 +140,7 @@ def _both_passes(function: Callable, inputs: list, pattern: Pattern, size: Size,
     forward = measure(functools.partial(_wait, jax.jit(function), *constants, *inputs), size.repeats)
     both = measure(functools.partial(_wait, jax.jit(training), inputs, *constants), size.repeats)
     pairs = pattern.tokens * pattern.keys_per_query * size.attention_heads
-    flops = 4 * size.model.attention_head_dim * pairs * (1 + _BACKWARD_PASSES)
+    flops = training_flops(pairs, size.model.attention_head_dim)
     return both | {"forward_seconds": forward["seconds"], "tflops": flops / both["seconds"] / 1e12}
 
 

@@ -86,7 +86,8 @@ def _choose(name: str, recorded: str | None, target: Target, call: Call, spans_h
     native = [backend for backend in accelerated if backend.platform == target.platform]
     supported = [backend for backend in native if backend.unsupported_reason(target, call) is None]
     if passed := _passing(supported, target, call, trial):
-        first, rivals = passed[0], passed + [reference] * reference.is_reproducible(target, call)
+        first = passed[0]
+        rivals = [*passed, reference] if reference.is_reproducible(target, call) else passed
         fastest = min(rivals, key=lambda backend: trial(backend).seconds)
         return Choice(fastest if trial(fastest).seconds < _CLEARLY_FASTER * trial(first).seconds else first)
     if not native:

@@ -18,7 +18,10 @@ from jaxvideo.attention.kernels import TILE_VOLUMES
 from jaxvideo.attention.patterns import Pattern, dense_pattern
 from jaxvideo.attention.trials import Trials
 
-_BACKWARD_PASSES = 2.5  # five matmuls for the forward pass's two
+
+def training_flops(pairs: float, head_size: int) -> float:
+    """Of both passes over this many (query, key) pairs: two matmuls forward, and five backward."""
+    return 2 * (2 + 5) * head_size * pairs
 
 
 def describe_backend(pattern: Pattern, head_dim: int, dtype: DTypeLike, *, rows: int = 1, heads: int = 1) -> str:
@@ -86,7 +89,7 @@ def kernel_table(
     for tiles in (None, *(Tiles(volume, math.ceil((1 - sparsity) * (tokens // volume))) for volume in volumes)):
         both = Call(1, tokens, tokens, heads, head_size, str(jnp.dtype(dtype)), tiles)
         passes = [Trials(device, call, remembered=False) for call in (both, both._replace(gradients=False))]
-        flops = 4 * head_size * heads * tokens * (math.prod(tiles) if tiles else tokens) * (1 + _BACKWARD_PASSES)
+        flops = training_flops(heads * tokens * (math.prod(tiles) if tiles else tokens), head_size)
         for backend in (backend for backend in BACKENDS[both.kind] if not backend.unsupported_reason(target, both)):
             row = {"pattern": f"sparse, tiles of {tiles.volume}" if tiles else "dense", "backend": backend.name}
             trial = passes[0].of(backend)
